@@ -10,7 +10,7 @@ from airflow_trainer_provider._lifecycle.job_history import JobHistory
 from airflow_trainer_provider._lifecycle.policy import Judgement, Limits, Until, judge
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._objects import Object
-from airflow_trainer_provider._stored import dump, load
+from airflow_trainer_provider._stored import dump, later, load
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,17 @@ class Outcome:
     outputs: Object = field(default_factory=dict)
     error: str | None = None
     retryable: bool = True
-    replaceable: bool = False  # A drain ended it, and another job should take its place.
+    replaceable: bool = False  # Another job should take its place, after a drain or to restart it.
     deadline: float | None = None  # Which that job would inherit.
+    restarts: int = later(0)
+    accelerator_seconds: float = later(0.0)
+    lost_accelerator_seconds: float = later(0.0)
+    queue: str | None = later(None)
+    # What went wrong and where, as far as that is known.
+    cause: str | None = later(None)
+    node: str | None = later(None)
+    rank: int | None = later(None)
+    exit_code: int | None = later(None)
 
     def result(self) -> Object:
         """What a task returns."""
@@ -61,6 +70,9 @@ class Outcome:
             "queued_seconds": round(self.queued_seconds, 1),
             "run_seconds": round(self.run_seconds, 1),
             "evictions": self.evictions,
+            "restarts": self.restarts,
+            "accelerator_seconds": round(self.accelerator_seconds, 1),
+            "lost_accelerator_seconds": round(self.lost_accelerator_seconds, 1),
             "outputs": self.outputs,
         }
 

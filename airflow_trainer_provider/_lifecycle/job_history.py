@@ -66,7 +66,9 @@ class JobHistory:
     interruption: Interruption | None = None
     setback: Cause | None = None  # Why a pod last failed.
     squeezed: tuple[int, ...] = ()  # The attempts in which a node ran low and evicted a pod.
+    restarts: int = 0
     cursors: Mapping[str, str] = field(default_factory=dict)
+    pace: Object = field(default_factory=dict)
 
     @classmethod
     def of(cls, job: Object) -> Self:

@@ -16,6 +16,7 @@ from airflow_trainer_provider._lifecycle.state import (
     Phase,
     Reason,
 )
+from airflow_trainer_provider._stored import later
 
 Until = Literal["admitted", "finished"]
 
@@ -38,6 +39,10 @@ class Limits:
     deadline: float | None = None  # When the task's execution_timeout ends, by the cluster's clock.
     max_evictions: int | None = None
     blocked_grace: float | None = None
+    stall_timeout: float | Literal["auto"] | None = later(None)  # With None a stall is only warned of.
+    fail_on_nan: bool = later(False)
+    max_restarts: int = later(0)
+    queues: tuple[str, ...] = later(())  # To try in turn, if there are several.
 
 
 @dataclass(frozen=True)

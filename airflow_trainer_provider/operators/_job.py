@@ -82,6 +82,10 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         run_timeout: Duration = None,
         blocked_grace: Duration = None,
         max_evictions: int | None = None,
+        stall_timeout: Duration | Literal["auto"] = None,
+        fail_on_nan: bool = False,
+        max_restarts: int = 0,
+        force_delete_lost_pods: bool = False,
         cleanup: Cleanup = "on_success",
         log_ranks: Collection[int] | Literal["all"] = (0,),
         **kwargs: Any,
@@ -93,6 +97,21 @@ class JobOperator(TextSafeTemplates, BaseOperator):
             raise InvalidInputError(f'log_ranks is {log_ranks!r}. Give it a list of node ranks, or "all".')
         if max_evictions is not None and not _is_count(max_evictions):
             raise InvalidInputError(f"max_evictions is {max_evictions!r}. Give it a whole number, or None.")
+        if not _is_count(max_restarts):
+            raise InvalidInputError(f"max_restarts is {max_restarts!r}. Give it a whole number, 0 for none.")
+        if stall_timeout != "auto" and (
+            isinstance(stall_timeout, str) or seconds("stall_timeout", stall_timeout) == 0
+        ):
+            raise InvalidInputError(
+                f'stall_timeout is {stall_timeout!r}. Give it "auto", a timedelta, seconds above 0, or None.'
+            )
+        for name, flag in (("fail_on_nan", fail_on_nan), ("force_delete_lost_pods", force_delete_lost_pods)):
+            if not isinstance(flag, bool):
+                raise InvalidInputError(f"{name} is {flag!r}. Give it True or False.")
+        if not wait and (stall_timeout or fail_on_nan or max_restarts):
+            raise InvalidInputError(
+                "stall_timeout, fail_on_nan and max_restarts need the task to watch its job. Leave wait=False out."
+            )
         self.namespace = namespace
         self.kubernetes_conn_id = kubernetes_conn_id
         self.backend = backend
@@ -103,6 +122,12 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         self.run_timeout = seconds("run_timeout", run_timeout)
         self.blocked_grace = seconds("blocked_grace", blocked_grace)
         self.max_evictions = max_evictions
+        self.stall_timeout: float | Literal["auto"] | None = (
+            "auto" if stall_timeout == "auto" else seconds("stall_timeout", stall_timeout)
+        )
+        self.fail_on_nan = fail_on_nan
+        self.max_restarts = max_restarts
+        self.force_delete_lost_pods = force_delete_lost_pods
         self.cleanup = cleanup
         self.log_ranks = log_ranks
         self._session: Session | None = None
@@ -117,6 +142,14 @@ class JobOperator(TextSafeTemplates, BaseOperator):
 
     async def _look_back(self, api: Api, namespace: str, claim: Claim) -> None:
         """Before anything is submitted, while the jobs of earlier tries are still there."""
+
+    def _queues(self) -> Sequence[str]:
+        """Those to try in turn. The plan names the first."""
+        return ()
+
+    def _is_fenced(self) -> bool:
+        """Whether the job itself keeps an earlier one's pods from writing its files."""
+        return False
 
     def _outlives_task(self, kind: str) -> bool:
         return not self.wait or kind == "RayCluster"
@@ -227,6 +260,10 @@ class JobOperator(TextSafeTemplates, BaseOperator):
             deadline=claim.deadline if claim else None,
             max_evictions=self.max_evictions,
             blocked_grace=self.blocked_grace,
+            stall_timeout=self.stall_timeout,
+            fail_on_nan=self.fail_on_nan,
+            max_restarts=self.max_restarts,
+            queues=tuple(queues) if len(queues := self._queues()) > 1 else (),
         )
         ranks: list[int] | Literal["all"] = "all" if isinstance(self.log_ranks, str) else list(self.log_ranks)
         return Assignment(JobRef.to(job), limits, claim=claim, log_ranks=ranks)
