@@ -106,14 +106,15 @@ class TabWriter:
                 self._trainer_status = reading
                 self._note(lambda view: view.training.add(reading, "", now))
 
-    def heard(self, line: str) -> None:
-        if not self._active:
-            return
-        with self._harmless():
-            speaker, _, text = line.partition("] ")
-            if speaker.startswith("[rank ") and (reading := read_line(text)):
-                now = time.time()
-                self._note(lambda view: view.training.add(reading, speaker[1:], now))
+    def heard(self, reading: Reading | str, speaker: str = "") -> None:
+        if isinstance(reading, str):
+            speaker, _, text = reading[1:].partition("] ")
+            return self.heard(found, speaker) if (found := read_line(text)) else None
+        if self._active and speaker.startswith("rank "):
+            now = time.time()
+            with self._harmless():
+                self._note(lambda view: view.training.add(reading, speaker, now))
+        return None
 
     async def close(self, outcome: Outcome | None) -> None:
         if not self._active:
@@ -213,6 +214,7 @@ def _ending(outcome: Outcome) -> Object:
         "queued_seconds": outcome.queued_seconds,
         "run_seconds": outcome.run_seconds,
         "evictions": outcome.evictions,
+        "restarts": getattr(outcome, "restarts", 0),
     }
 
 

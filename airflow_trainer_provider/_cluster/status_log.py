@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from airflow_trainer_provider._cluster.wait_types import Outcome
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
+from airflow_trainer_provider._lifecycle.progress_parsing import Reading
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import Cause, JobState, Reason
 
@@ -27,7 +28,8 @@ class Spectator(Protocol):
         self, state: JobState, history: JobHistory, snapshot: Snapshot | None, position: int | None
     ) -> None: ...
 
-    def heard(self, line: str) -> None: ...
+    def heard(self, reading: Reading, speaker: str) -> None:
+        """`speaker` is the label of the log's source, such as "rank 0"."""
 
     async def close(self, outcome: Outcome | None) -> None: ...
 
@@ -42,13 +44,15 @@ class StatusLog:
         self._trouble: str | None = None
         self._lacks: set[str] = set()
 
-    def state(self, state: JobState, position: int | None = None) -> None:
+    def state(self, state: JobState, position: int | None = None, evictions: int | None = None) -> None:
+        """Give it the history's `evictions`, as the state's count includes restarts in place."""
+        evictions = state.evictions if evictions is None else evictions
         if state.setback and state.setback.reason is Reason.NODE_PRESSURE and state.setback != self._setback:
             self._log.warning("%s: %s", state.title, state.setback.text)
             self._setback = state.setback
-        if self._evictions is not None and state.evictions > self._evictions:
-            self._log.warning("Eviction %d. It is not a failure: the job will start again.", state.evictions)
-        self._evictions = max(state.evictions, self._evictions or 0)
+        if self._evictions is not None and evictions > self._evictions:
+            self._log.warning("Eviction %d. It is not a failure: the job will start again.", evictions)
+        self._evictions = max(evictions, self._evictions or 0)
         place = f" Position in the queue: {position}." if position else ""
         self.waiting(state.message + place, blocked=state.blocked)
 

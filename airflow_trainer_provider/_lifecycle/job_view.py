@@ -19,6 +19,8 @@ MAX_STAGES = 100
 MAX_TEXT = 6000
 
 _STAGES = ("queued", "starting", "running")
+_SETBACKS = ("evictions", "restarts")
+_STANDS_FOR = {"evicted": "queued", "restarted": "starting"}
 _EXACT_POSITIONS = 10
 
 
@@ -55,6 +57,7 @@ def status_of(
         "queue": state.queue,
         "position": place(position),
         "evictions": history.evictions,
+        "restarts": getattr(history, "restarts", 0),
         "clock": history.clock and history.clock.value,
         "since": history.since,
         "queued_seconds": history.past_queued,
@@ -93,12 +96,14 @@ class JobView:
 
     def see(self, state: JobState, status: Object, now: float) -> None:
         if "error" in self.status and not state.terminal:  # The task has gone on to its next job.
-            self.status = {"evictions": status["evictions"]}
-        evicted = status["evictions"] > self.status.get("evictions", status["evictions"])
-        if evicted or state.phase in (Phase.PENDING, Phase.QUEUED, Phase.STARTING):
+            self.status = {}
+        evicted, restarted = (status[key] > self.status.get(key, status[key]) for key in _SETBACKS)
+        if evicted or restarted or state.phase in (Phase.PENDING, Phase.QUEUED, Phase.STARTING):
             self.training.pause()
         if evicted:
             self._enter("evicted", state.queued_at, now)
+        elif restarted:
+            self._enter("restarted", None if state.phase is Phase.RUNNING else state.since, now)
         self._catch_up(state, now)
         self.status |= status
 
@@ -110,8 +115,8 @@ class JobView:
     def _catch_up(self, state: JobState, now: float) -> None:
         """Add the present stage, and those that the job went through between two looks."""
         stage = "queued" if state.phase is Phase.PENDING else state.phase.value
-        last, began = self.timeline[-1] if self.timeline else (None, 0.0)
-        last = "queued" if last == "evicted" else last
+        last, began = self.timeline[-1] if self.timeline else ("", 0.0)
+        last = _STANDS_FOR.get(last, last)
         if stage == last:
             return
         starts = dict(zip(_STAGES, (state.queued_at, state.admitted_at, state.started_at), strict=True))

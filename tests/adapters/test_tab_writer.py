@@ -15,6 +15,7 @@ from airflow_trainer_provider._cluster.jobs import JobRef
 from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.wait_types import Outcome
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
+from airflow_trainer_provider._lifecycle.progress_parsing import Reading
 from airflow_trainer_provider._lifecycle.state import JobState, Phase
 
 CLAIM = Claim("test", "dag", "run", "train", -1, try_number=1, max_tries=0, attempt="b")
@@ -62,7 +63,7 @@ async def at_rest():
 def train(writer, *steps):
     writer.saw(RUNNING, JobHistory(), None, None)
     for step in steps:
-        writer.heard(f'[rank 0] {{"airflow_trainer": 1, "step": {step}, "loss": 1}}')
+        writer.heard(Reading("airflow_trainer", "step", step, metrics={"loss": 1}), "rank 0")
 
 
 async def test_a_queue_that_moves_up_is_news_to_few_of_its_jobs(supervisor, monkeypatch):
