@@ -18,12 +18,11 @@ from airflow_trainer_provider._local.environments import bin_dir_for
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider._steps.bundle import build_zip
 from airflow_trainer_provider._steps.catalog import engines
+from benchmarks.releases import FIRST_RELEASE, ROOT, first_release
 from tests.support.steps import run_step, start_step
 from tests.support.training import losses, write_dataset
 
-ROOT = Path(__file__).parents[1]
 SUPPORT = ROOT / "tests" / "support"
-FIRST_RELEASE = "63bd69e"
 ROWS, STEP, RANKS, WIDTH = 96, 16, 2, 512
 DATA = {"model": "model", "dataset": "data", "max_length": 1024}
 TRAINING = {"global_batch_size": STEP, "micro_batch_size": 4, "processes": RANKS, "epochs": 2}
@@ -58,12 +57,8 @@ def python_of(engine: str) -> str:
 
 
 def first_releases_steps(folder: Path) -> bytes:
-    archive = subprocess.check_output(
-        ["git", "-C", ROOT, "archive", FIRST_RELEASE, "airflow_trainer_provider"]
-    )
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     build = "from airflow_trainer_provider._steps.bundle import build_zip; open(1, 'wb').write(build_zip())"
-    return subprocess.check_output([sys.executable, "-c", build], cwd=folder)
+    return subprocess.check_output([sys.executable, "-c", build], cwd=first_release(folder))
 
 
 def train(root: Path, steps: bytes, engine: str, options: Object) -> Object:

@@ -5,7 +5,6 @@ Writes benchmarks/results.json. docs/performance.md gives the method.
 
 import json
 import os
-import platform
 import statistics
 import subprocess
 import sys
@@ -16,7 +15,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -24,7 +22,8 @@ from uv import find_uv_bin
 
 from airflow_trainer_provider._local.cache import cache_dir
 from airflow_trainer_provider._objects import Object, name_of
-from airflow_trainer_provider._sandbox.sandbox import Sandbox
+from benchmarks.deployment import sandbox_in
+from benchmarks.results import record, target
 from benchmarks.stage import Stage, described
 from tests.support.rbac import least_privileged
 from tests.support.sandbox import Namespace, wait_until
@@ -187,10 +186,7 @@ def targets(figures: Object) -> list[Object]:
         ),
         ("CPU seconds to import the operators, over airflow.sdk", imports["ours"], imports["provider"] / 10),
     ]
-    return [
-        {"name": name, "measured": round(measured, 3), "limit": round(limit, 3), "met": measured <= limit}
-        for name, measured, limit in rows
-    ]
+    return [target(*row) for row in rows]
 
 
 def _administrator(namespace: Namespace) -> str:
@@ -219,33 +215,20 @@ def _sdk_python() -> Path:
     return venv / "bin" / "python"
 
 
-def main() -> None:
+def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["AIRFLOW_HOME"] = f"{scratch}/airflow"
         figures: Object = {
-            "import_seconds": {name: import_seconds(module) for name, module in IMPORTS.items()}
+            "sdk_version": SDK,
+            "import_seconds": {name: import_seconds(module) for name, module in IMPORTS.items()},
         }
-        sandbox = Sandbox(Path(scratch, "sandbox"), print)
-        sandbox.up()
-        try:
+        with sandbox_in(Path(scratch)) as sandbox:
             stage = Stage(Namespace(sandbox, "bench"))
             for count in (FEW, MANY):
                 for name in ("ours", "raw_watch", "sdk", "provider"):
                     figures.setdefault(name, {})[count] = measure(name, stage, count, Path(scratch))
-        finally:
-            sandbox.down()
-    packages = {
-        name: version(name) for name in ("apache-airflow", "apache-airflow-providers-cncf-kubernetes")
-    }
-    machine = {"cores": os.cpu_count(), "python": platform.python_version(), "sdk": SDK, **packages}
-    results = {"format": 1, "machine": machine, "targets": targets(figures), "figures": figures}
-    (HERE / "results.json").write_text(json.dumps(results, indent=2) + "\n")
-    for target in results["targets"]:
-        print(
-            "met   " if target["met"] else "MISSED",
-            f"{target['name']}: {target['measured']} of {target['limit']}",
-        )
+    return 0 if record("waiting", targets(figures), figures) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
