@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from airflow_trainer_provider._lifecycle.progress_parsing import MAX_METRICS, SOURCES, Reading
+from airflow_trainer_provider._lifecycle.progress_parsing import MAX_METRICS, SOURCES, Reader, Reading
 from airflow_trainer_provider._objects import Object
 
 MAX_POINTS = 240
@@ -66,6 +66,7 @@ class TrainingProgress:
     fraction: float | None = None
     remaining_seconds: float | None = None
     heard_at: float | None = None
+    not_finite: int = 0
     metrics: dict[str, float | None] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
     _pace: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=120), compare=False)
@@ -138,6 +139,15 @@ class TrainingProgress:
     def from_dict(cls, stored: Object) -> Self:
         curves = {name: Curve([Point(*row) for row in rows]) for name, rows in stored["curves"].items()}
         return cls(**{name: stored[name] for name in _PLAIN}, metrics=dict(stored["metrics"]), curves=curves)
+
+
+def progress_in(log: str) -> TrainingProgress:
+    """Of a saved log, which still has its carriage returns."""
+    training, reader = TrainingProgress(), Reader()
+    for text in log.splitlines():
+        if reading := reader.read(text):
+            training.add(reading, "", 0)
+    return training
 
 
 _PLAIN = ("source", "speaker", "unit", "at", "total", "fraction", "remaining_seconds", "heard_at")

@@ -4,12 +4,13 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from airflow_trainer_provider._objects import Object, dig
 
 Unit = Literal["step", "epoch", "percent"]
+Activity = Literal["saving", "evaluating"]
 
 # When a job reports in several ways, the last of these that it uses is believed.
 SOURCES = ("trainerStatus", "Hugging Face", "Megatron", "airflow_trainer")
@@ -37,6 +38,27 @@ class Reading:
     total: float | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)  # None stands for NaN and infinity.
     remaining_seconds: float | None = None
+    activity: Activity | None = None  # A save or an evaluation has begun, or goes on.
+    advanced: bool = (
+        False  # Training has moved since the last reading, even if `at` is too coarse to show it.
+    )
+
+    @property
+    def not_finite(self) -> bool:
+        return self.metrics.get("loss", 0) is None
+
+
+class Reader:
+    """Reads one container's lines and drawings, in order."""
+
+    def __init__(self) -> None:
+        self._at: float | None = None
+
+    def read(self, text: str) -> Reading | None:
+        if (reading := read_line(text)) and reading.at not in (None, self._at):
+            self._at = reading.at
+            return replace(reading, advanced=True)
+        return reading
 
 
 def read_line(text: str) -> Reading | None:
@@ -75,7 +97,9 @@ def _our_own(text: str) -> Reading | None:
     if data.pop("airflow_trainer", None) != 1 or (step := _count(data.pop("step", None))) is None:
         return None
     total = _count(data.pop("total", None))
-    return Reading("airflow_trainer", "step", step, total, _metrics(data.items()))
+    return Reading(
+        "airflow_trainer", "step", step, total, _metrics(data.items()), activity=data.get("activity")
+    )
 
 
 def _metrics(pairs: Iterable[tuple[str, Any]]) -> dict[str, float | None]:
