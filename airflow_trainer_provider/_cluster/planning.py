@@ -1,19 +1,21 @@
 """Works out, by reading only, exactly what a submission would create on this cluster."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from airflow_trainer_provider._cluster.api import HIDDEN, Api, ForbiddenError, list_all
 from airflow_trainer_provider._cluster.pod_security import fit_to_namespace
 from airflow_trainer_provider._cluster.resources import CLUSTER_RUNTIMES, RUNTIMES, TRAINJOBS
 from airflow_trainer_provider._cluster.tolerations import tolerations_at_risk
 from airflow_trainer_provider._manifests import checks
+from airflow_trainer_provider._manifests.avoidance import avoiding, avoiding_by_runtime
 from airflow_trainer_provider._manifests.configmaps import files_config_map
-from airflow_trainer_provider._manifests.dialects import Dialect, detect_dialect, translate
+from airflow_trainer_provider._manifests.dialects import NEWEST, Dialect, detect_dialect, translate
 from airflow_trainer_provider._manifests.options import JobOptions
 from airflow_trainer_provider._manifests.saving import allow_saving
+from airflow_trainer_provider._manifests.structure import RUNTIME_KINDS
 from airflow_trainer_provider._manifests.trainjob import RuntimeRef, build_trainjob, wanted_runtime
 from airflow_trainer_provider._objects import Object, name_of
 from airflow_trainer_provider.exceptions import InvalidInputError
@@ -26,6 +28,17 @@ class JobPlan:
     job: Object  # Its name, if it has one, is only the start of the real one.
     runtime: Object | None = None
     prerequisites: list[Object] = field(default_factory=list)
+    dialect: Dialect = NEWEST
+
+    def avoiding(self, nodes: Collection[str]) -> "JobPlan":
+        """The same job, kept off these nodes."""
+        if not nodes:
+            return self
+        if not (self.runtime and self.dialect is Dialect.V2_0):
+            return replace(self, job=avoiding(self.job, self.runtime, nodes, self.dialect))
+        job, runtime = avoiding_by_runtime(self.job, self.runtime, nodes)
+        files = [obj for obj in self.prerequisites if obj["kind"] not in RUNTIME_KINDS]
+        return JobPlan(job, runtime, [*files, translate(runtime, self.dialect)], self.dialect)
 
 
 async def plan_trainjob(api: Api, namespace: str, options: JobOptions, documents: list[Object]) -> JobPlan:
@@ -41,7 +54,7 @@ async def plan_trainjob(api: Api, namespace: str, options: JobOptions, documents
     _warn(checks.enforce(job, runtime))
     _warn(allow_saving(job, runtime, dialect))
     _warn(await tolerations_at_risk(api, namespace, job, runtime))
-    return JobPlan(translate(job, dialect), runtime, prerequisites)
+    return JobPlan(translate(job, dialect), runtime, prerequisites, dialect)
 
 
 def checked(runtime: Object, dialect: Dialect) -> Object:
@@ -58,10 +71,9 @@ async def served_dialect(api: Api) -> Dialect:
     try:
         return detect_dialect(await api.read(f"/openapi/v3/apis/{TRAINJOBS.group}/{TRAINJOBS.versions[0]}"))
     except HIDDEN as error:
-        newest = list(Dialect)[-1]  # A wrong guess is caught, since objects are created strictly.
         if isinstance(error, ForbiddenError):
-            log.warning("Assuming Trainer %s, as the cluster's schema cannot be read: %s", newest, error)
-        return newest
+            log.warning("Assuming Trainer %s, as the cluster's schema cannot be read: %s", NEWEST, error)
+        return NEWEST  # A wrong guess is caught, since objects are created strictly.
 
 
 async def _find_runtime(api: Api, namespace: str, ref: RuntimeRef) -> Object:

@@ -101,8 +101,16 @@ class LocalApi:
         return await self._change(patch)
 
     async def delete(
-        self, resource: Resource, namespace: str, name: str, *, preconditions: Mapping[str, str] | None = None
+        self,
+        resource: Resource,
+        namespace: str,
+        name: str,
+        *,
+        preconditions: Mapping[str, str] | None = None,
+        force: bool = False,
     ) -> None:
+        """`force` changes nothing, as this machine cannot be lost to itself."""
+
         def delete() -> None:
             obj = self._store.require(resource, namespace, name, preconditions or {})
             if resource == PODS and not is_finished(obj):
@@ -115,6 +123,9 @@ class LocalApi:
 
         with suppress(NotFoundError):
             await self._change(delete)
+
+    async def evict(self, namespace: str, pod: str, *, uid: str, grace_seconds: int) -> None:
+        raise NotServedError("The local backend restarts no job in place.")
 
     async def log(
         self,
