@@ -81,6 +81,8 @@ class Step(Generic[Output]):
 
     step_name: ClassVar[str]
     needs: ClassVar[Needs] = Needs()
+    # Its task's next job may start while this one still runs. Not so for a step that acts outside its own output.
+    fenced: ClassVar[bool] = True
 
     def __init_subclass__(cls, name: str = "") -> None:
         super().__init_subclass__()

@@ -38,6 +38,7 @@ class Prune(Step[Outputs], name="prune"):
     """A folder stays for `keep_days`, or longer if one of its users asked. Those in `keep` stay anyway."""
 
     needs = Needs("tools", "little")
+    fenced = False
 
     keep_days: float = option(about="Days that a folder stays after its last use.", gt=0)
     kinds: list[Kind] = option(["checkpoints"], "What to remove.")

@@ -25,6 +25,7 @@ _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "*.
 @dataclass(frozen=True, kw_only=True)
 class Publish(Step[Outputs], name="publish"):
     needs = MOVING_FILES
+    fenced = False
 
     model: str
     destination: str = option(about=f"If set, {ADDRESSES}.", check=parse_destination)

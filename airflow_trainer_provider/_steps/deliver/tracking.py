@@ -18,6 +18,7 @@ from .mlflow import Server, check_uri
 @dataclass(frozen=True, kw_only=True)
 class LogMetrics(Step[Outputs], name="log-metrics"):
     needs = Needs("tools", "little", MLFLOW_VARIABLES)
+    fenced = False
 
     tracking_uri: str = option(
         about="An MLflow server for the metrics.", called="mlflow_uri", check=check_uri
