@@ -1,5 +1,6 @@
 """Kubernetes objects as plain dicts, and the keys that this package puts on them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,10 @@ QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
 JOB_UID_LABEL = "kueue.x-k8s.io/job-uid"
 
+_DEVICE = re.compile(r"gpu|npu|tpu|xpu|ppu|mlu|dcu|gcu|ascend|neuron|gaudi|^mig-", re.IGNORECASE)
+# Sharing plugins name fractions of a device, such as nvidia.com/gpumem and huawei.com/Ascend910B-memory.
+_FRACTION = re.compile(r"mem|(?<!neuron)core|percent|ratio", re.IGNORECASE)
+
 
 def dig(value: Any, *path: str, default: Any = None) -> Any:
     """The value at `path`, or `default` where any part of it is absent or null."""
@@ -42,3 +47,9 @@ def labels_of(obj: Object) -> dict[str, str]:
 
 def annotations_of(obj: Object) -> dict[str, str]:
     return dig(obj, "metadata", "annotations", default={})
+
+
+def is_accelerator(resource: str) -> bool:
+    """Whether a resource's name stands for whole devices, of any vendor."""
+    name = resource.partition("/")[2]
+    return bool(_DEVICE.search(name)) and not _FRACTION.search(name)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from airflow_trainer_provider._lifecycle import queueing
 from airflow_trainer_provider._lifecycle.crashes import first_cause
+from airflow_trainer_provider._lifecycle.departures import Departures
 from airflow_trainer_provider._lifecycle.failure_cause import explain_ending
 from airflow_trainer_provider._lifecycle.fields import (
     changed_at,
@@ -20,7 +21,14 @@ from airflow_trainer_provider._lifecycle.fields import (
 from airflow_trainer_provider._lifecycle.kinds import Ending
 from airflow_trainer_provider._lifecycle.kinds.jobset import drain_restarts, group_of
 from airflow_trainer_provider._lifecycle.pod_progress import explain_progress, idle_since
-from airflow_trainer_provider._lifecycle.pods import Pod, current, glimpsed, holds_resources
+from airflow_trainer_provider._lifecycle.pods import (
+    Pod,
+    current,
+    generation,
+    glimpsed,
+    holds_resources,
+    ranked,
+)
 from airflow_trainer_provider._lifecycle.sidecars import Sidecars
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import Explanation, Interruption, JobState, Phase, Reason
@@ -33,6 +41,8 @@ _CREATION_FAILED = "TrainJobResourcesCreationFailed"
 def assess(snapshot: Snapshot) -> JobState:
     pods = current(snapshot)
     state = _facts(snapshot, pods)
+    departures = Departures(ranked(snapshot), pods, state.admitted_at)
+    state = replace(state, lost_nodes=departures.lost_nodes)
     if ending := snapshot.kind.ending(snapshot.job) or _finished_outside_its_queue(snapshot, state, pods):
         return _ended(state, snapshot, pods, ending)
     if is_deleting(snapshot.job):
@@ -44,7 +54,7 @@ def assess(snapshot: Snapshot) -> JobState:
     phase, reason, text = (
         (not escaped and (_before_admission(snapshot, state) or _not_resumed(snapshot, state)))
         or sidecars.explanation()
-        or explain_progress(snapshot, pods, state.launched_at)
+        or explain_progress(snapshot, pods, departures, state.launched_at)
     )
     if escaped:
         text += (
@@ -62,6 +72,8 @@ def assess(snapshot: Snapshot) -> JobState:
         if overdue_since is not None:  # Kueue waits for the pods, which may be saving until they are killed.
             deadlines = (moment(dig(pod, "metadata", "deletionTimestamp")) for pod in snapshot.pods)
             overdue_since = latest([overdue_since, *deadlines])
+    if reason in (Reason.NODE_LOST, Reason.STOPPING):
+        overdue_since = departures.killed_at if reason is Reason.STOPPING else None
     past_queue = phase in (Phase.STARTING, Phase.RUNNING)
     return replace(
         state,
@@ -122,6 +134,8 @@ def _facts(snapshot: Snapshot, pods: Sequence[Pod]) -> JobState:
         evictions=queueing.evictions(workload) + drain_restarts(snapshot.any_jobset),
         false_starts=queueing.evictions(workload, "PodsReadyTimeout"),
         ready=queueing.is_admitted(workload) and bool(condition(workload, "PodsReady")),
+        generation=generation(snapshot),
+        accelerators=_accelerators(pods),
         interruption=_interruption(snapshot, pods, launched_at),
         queued_at=queueing.evicted_at(workload) or (None if workload else suspended_at) or created_at(job),
         admitted_at=admitted_at,
@@ -130,6 +144,12 @@ def _facts(snapshot: Snapshot, pods: Sequence[Pod]) -> JobState:
         deserted_at=_deserted_at(snapshot, pods, launched_at),
         started_at=_started_at(snapshot, pods, admitted_at),
     )
+
+
+def _accelerators(pods: Sequence[Pod]) -> int:
+    """A pod that has ended still counts, until another has taken its place."""
+    newest = {pod.place: pod for pod in pods}
+    return sum(pod.accelerators for pod in pods if pod.is_live or newest[pod.place] is pod)
 
 
 def _started_at(snapshot: Snapshot, pods: Sequence[Pod], admitted_at: float | None) -> float | None:

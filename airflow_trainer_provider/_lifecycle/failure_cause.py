@@ -100,7 +100,7 @@ def _success(state: JobState, snapshot: Snapshot, pods: Sequence[Pod]) -> JobSta
         pod, result = found
         if result.error is not None:
             exited = f"{pod} exited with code 0 but reported an error"
-            failure = PodFailure(pod.name, pod.containers[0]["name"], 0, 0)
+            failure = PodFailure(pod.name, pod.containers[0]["name"], 0, 0, pod.node)
             return _blame(state, reported(Reason.UNKNOWN, exited, failure, result))
         if result.unreadable:
             text = (

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from airflow_trainer_provider._lifecycle.departures import Departures
 from airflow_trainer_provider._lifecycle.fields import (
     condition,
     is_deleting,
@@ -31,7 +32,9 @@ _REFUSALS = "FailedCreate", "FailedCreatePod", "JobCreationFailed", "FailedToCre
 _LONGEST_REFUSAL = 4000  # A policy lists all that is wrong, and each item has to be put right.
 
 
-def explain_progress(snapshot: Snapshot, pods: Sequence[Pod], launched_at: float | None) -> Explanation:
+def explain_progress(
+    snapshot: Snapshot, pods: Sequence[Pod], departures: Departures, launched_at: float | None
+) -> Explanation:
     if not snapshot.sees("Pod"):
         return _from_status_alone(snapshot, launched_at)
     kind, job = snapshot.kind, snapshot.job
@@ -44,14 +47,19 @@ def explain_progress(snapshot: Snapshot, pods: Sequence[Pod], launched_at: float
         enough = quorum is not None and len(running) >= quorum
     else:
         enough = bool(kind.reports_running(job))
-    if enough:
+    lost = departures.lost()
+    if enough and (not lost or all(kind.can_spare(pod.obj) for pod in departures.lost_pods)):
         # It can do without some pods, so it is only blocked when it has no healthy one left.
         return crashes[0] if crashes and len(crashes) >= len(running) else _running(running)
+    if lost:
+        return lost
 
     obstacles = [found for pod in live if (found := _cannot_start(pod, snapshot))]
     obstacles += crashes + [found for pod in live if (found := _unschedulable(pod))]
     if obstacles:
         return obstacles[0]
+    if stopping := departures.stopping():
+        return stopping
 
     expected = max(1, kind.expected_pods(job, snapshot.jobs, [pod.obj for pod in pods]))
     ended = [pod for pod in pods if pod.phase in ("Succeeded", "Failed") and not is_deleting(pod.obj)]

@@ -21,7 +21,7 @@ from airflow_trainer_provider._lifecycle.fields import (
 from airflow_trainer_provider._lifecycle.kinds.jobset import ATTEMPT_LABEL, group_of
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import Interruption
-from airflow_trainer_provider._objects import Object, dig, name_of
+from airflow_trainer_provider._objects import Object, dig, is_accelerator, name_of
 
 RESULT_LIMIT = 4096  # Bytes. The kubelet cuts a termination message here.
 
@@ -73,7 +73,41 @@ class Pod:
 
     @property
     def is_live(self) -> bool:
-        return holds_resources(self.obj) and not is_deleting(self.obj)
+        return holds_resources(self.obj) and not is_deleting(self.obj) and not self.is_lost
+
+    @property
+    def is_stopping(self) -> bool:
+        return holds_resources(self.obj) and is_deleting(self.obj) and not self.is_lost
+
+    @property
+    def is_lost(self) -> bool:
+        return is_lost(self.obj)
+
+    @property
+    def place(self) -> tuple[str, int | None]:
+        """What it shares with a pod that replaces it."""
+        return group_of(self.obj), self.rank
+
+    @property
+    def node(self) -> str | None:
+        return dig(self.obj, "spec", "nodeName")
+
+    @property
+    def accelerators(self) -> int:
+        # The API server refuses a request for a device that has no equal limit.
+        limits = each_at(self.obj, "spec.containers.resources.limits")
+        counts = (str(count) for each in limits for name, count in each.items() if is_accelerator(name))
+        return sum(int(count) for count in counts if count.isdecimal())
+
+    @property
+    def grace(self) -> int:
+        """The seconds that it was given to stop."""
+        return dig(self.obj, "metadata", "deletionGracePeriodSeconds", default=0)
+
+    @property
+    def killed_at(self) -> float | None:
+        """When they end."""
+        return moment(dig(self.obj, "metadata", "deletionTimestamp"))
 
     @property
     def started_at(self) -> float | None:
@@ -98,8 +132,8 @@ class Pod:
         """Set if it was told to stop before it had finished."""
         if disruption := condition(self.obj, "DisruptionTarget"):
             asked = changed_at(disruption)
-        elif asked := moment(dig(self.obj, "metadata", "deletionTimestamp")):
-            asked -= dig(self.obj, "metadata", "deletionGracePeriodSeconds", default=0)
+        elif asked := self.killed_at:
+            asked -= self.grace
         if asked is None:
             return None
         found = Interruption(self.name, asked, evicted=bool(disruption))
@@ -109,6 +143,20 @@ class Pod:
 def holds_resources(pod: Object) -> bool:
     """True also for one that is still stopping, or that would take resources if it were scheduled."""
     return dig(pod, "status", "phase") not in ("Succeeded", "Failed")
+
+
+def is_lost(pod: Object) -> bool:
+    """Whether its node has stopped answering for it. The pod's status is then stale, and it may still run."""
+    if not holds_resources(pod):
+        return False
+    # The node controller turns Ready off and touches nothing else. A kubelet does so only for a container
+    # that is not ready, or for a readiness gate.
+    if (unready := condition(pod, "Ready", "False")) and condition(pod, "ContainersReady"):
+        return unready.get("reason") != "ReadinessGatesNotReady"
+    # A pod that was not ready yet shows nothing until the node's taint evicts it. One that runs may be
+    # saving on a node that is tainted and well.
+    tainted_out = condition(pod, "DisruptionTarget").get("reason") == "DeletionByTaintManager"
+    return tainted_out and dig(pod, "status", "phase") == "Pending"
 
 
 def in_trouble(pod: Object) -> bool:
@@ -128,10 +176,14 @@ def ranked(snapshot: Snapshot) -> list[Pod]:
     )
 
 
+def generation(snapshot: Snapshot) -> int:
+    restarts = dig(snapshot.any_jobset, "status", "restarts", default=0)
+    return max([restarts, *(number_label(pod, ATTEMPT_LABEL) for pod in snapshot.pods)])
+
+
 def current(snapshot: Snapshot) -> list[Pod]:
     """The pods that no restart of the JobSet has superseded."""
-    restarts = dig(snapshot.any_jobset, "status", "restarts", default=0)
-    attempt = max([restarts, *(number_label(pod, ATTEMPT_LABEL) for pod in snapshot.pods)])
+    attempt = generation(snapshot)
     return [pod for pod in ranked(snapshot) if number_label(pod.obj, ATTEMPT_LABEL) == attempt]
 
 

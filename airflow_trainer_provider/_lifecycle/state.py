@@ -45,6 +45,10 @@ class Reason(StrEnum):
     CRASH_LOOP = "CrashLoop"
     SIDECAR = "Sidecar"
     SIDECAR_AT_WORK = "SidecarAtWork"
+    NODE_LOST = "NodeLost"
+    STOPPING = "Stopping"
+    STALLED = "Stalled"
+    DIVERGED = "Diverged"
 
     EXIT_CODE = "ExitCode"
     OOM_KILLED = "OOMKilled"
@@ -73,7 +77,12 @@ HOPELESS = WRONG_QUEUE | SIDECARS | {Reason.POD_SECURITY}
 RECURRING = frozenset({Reason.IMAGE_PULL, Reason.CONTAINER_CONFIG, Reason.VOLUME, Reason.CRASH_LOOP})
 # Every healthy job in a queue is in these until a controller has had its turn.
 PASSING = frozenset({Reason.NO_WORKLOAD, Reason.NOT_RESUMED})
-BLOCKING = HOPELESS | RECURRING | PASSING | {Reason.CONTROLLER_ERROR, Reason.SUSPENDED, Reason.DEACTIVATED}
+BLOCKING = (
+    HOPELESS
+    | RECURRING
+    | PASSING
+    | {Reason.CONTROLLER_ERROR, Reason.SUSPENDED, Reason.DEACTIVATED, Reason.NODE_LOST}
+)
 
 
 class Explanation(NamedTuple):
@@ -90,6 +99,7 @@ class PodFailure:
     container: str | None  # None where the pod failed before any container ran.
     rank: int | None
     exit_code: int | None
+    node: str | None = later(None)
 
 
 @dataclass(frozen=True)
@@ -139,6 +149,9 @@ class JobState:
     evictions: int = 0
     false_starts: int = 0  # The evictions that came because its pods were not ready in time.
     ready: bool = False  # Kueue has seen all its pods ready.
+    generation: int = later(0)  # How often its JobSet has restarted.
+    accelerators: int = later(0)  # What its pods ask for, together.
+    lost_nodes: tuple[str, ...] = later(())  # Also where the job can do without their pods.
 
     failure: PodFailure | None = None
     interruption: Interruption | None = None
@@ -154,7 +167,7 @@ class JobState:
     launched_at: float | None = None  # It was last resumed, or given a new pod.
     started_at: float | None = None  # Its pods began to run.
     deserted_at: float | None = later(None)  # A rank ended before that, and so missed the new pod.
-    overdue_since: float | None = None  # A controller has owed it a verdict, or a new place in the queue.
+    overdue_since: float | None = None  # It has been owed a verdict, a new place in the queue or a pod's end.
 
     @property
     def title(self) -> str:

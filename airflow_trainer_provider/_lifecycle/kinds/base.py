@@ -75,6 +75,10 @@ class Kind(ABC):
         """How many running pods are enough, for a job that does not need them all."""
         return None
 
+    def can_spare(self, pod: Object) -> bool:
+        """Whether a job that reports itself running, or has its quorum, goes on without this pod."""
+        return True
+
     def needs(self, job: Object, jobset: Object | None, pod: Object) -> bool:
         """Whether it is certain that the job cannot succeed while this pod still runs."""
         return False

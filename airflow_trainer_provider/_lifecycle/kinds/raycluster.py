@@ -10,9 +10,13 @@ from airflow_trainer_provider._objects import Object, dig, labels_of, name_of
 CLUSTER_LABEL = "ray.io/cluster"
 
 
+def is_worker(pod: Object) -> bool:
+    return labels_of(pod).get("ray.io/node-type") == "worker"
+
+
 def head_first(pods: Sequence[Object]) -> dict[str, int]:
     """Ray's nodes have no ranks of their own, so the head is 0 and the workers follow by age."""
-    workers = [pod for pod in pods if labels_of(pod).get("ray.io/node-type") == "worker"]
+    workers = [pod for pod in pods if is_worker(pod)]
     workers.sort(key=lambda pod: (created_at(pod) or 0, name_of(pod)))
     return dict.fromkeys(map(name_of, pods), 0) | {name_of(pod): n for n, pod in enumerate(workers, 1)}
 

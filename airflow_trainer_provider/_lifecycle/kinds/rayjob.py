@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from airflow_trainer_provider._lifecycle.fields import latest, moment
 from airflow_trainer_provider._lifecycle.kinds.base import Ending, Kind
 from airflow_trainer_provider._lifecycle.kinds.job import JOB_NAME_LABEL
-from airflow_trainer_provider._lifecycle.kinds.raycluster import CLUSTER_LABEL, RayCluster, head_first
+from airflow_trainer_provider._lifecycle.kinds.raycluster import (
+    CLUSTER_LABEL,
+    RayCluster,
+    head_first,
+    is_worker,
+)
 from airflow_trainer_provider._objects import Object, dig, labels_of, name_of
 
 
@@ -67,6 +72,9 @@ class RayJob(Kind):
             for pod in submitters
             for container in dig(pod, "status", "containerStatuses", default=())
         )
+
+    def can_spare(self, pod: Object) -> bool:
+        return is_worker(pod)
 
     def reports_running(self, job: Object) -> bool | None:
         submitted = dig(job, "status", "jobStatus") not in (None, "", "PENDING")
