@@ -16,6 +16,10 @@ from airflow_trainer_provider.exceptions import InvalidInputError, JobFailedErro
 Duration = float | timedelta | None
 
 
+class FinalJobFailedError(JobFailedError, AirflowFailException):
+    """One that no retry could mend, so Airflow makes none."""
+
+
 def seconds(name: str, duration: Duration) -> float | None:
     if duration is None:
         return None
@@ -40,10 +44,18 @@ def job_ref(session: Session, job: Any, kind: str, namespace: str | None) -> Job
     return ref
 
 
-def result_of(outcome: Outcome) -> Object:
+def result_of(outcome: Outcome, *, may_retry: bool = True) -> Object:
     """The task's return value, unless it has to fail."""
     if outcome.error:
-        raise (JobFailedError if outcome.retryable else AirflowFailException)(outcome.error)
+        raise (JobFailedError if may_retry and outcome.retryable else FinalJobFailedError)(
+            outcome.error,
+            reason=outcome.reason and str(outcome.reason),
+            cause=outcome.cause and str(outcome.cause),
+            job=outcome.job.name,
+            node=outcome.node,
+            rank=outcome.rank,
+            exit_code=outcome.exit_code,
+        )
     return outcome.result()
 
 

@@ -5,20 +5,18 @@ from datetime import timedelta
 
 from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.wait_types import Outcome
-from airflow_trainer_provider._objects import Object
 
 log = logging.getLogger(__name__)
 
 
-def emit(claim: Claim, outcome: Outcome, status: Object) -> None:
-    """`status` is the job's last, as the Training tab has it."""
+def emit(claim: Claim, outcome: Outcome, _: object = None) -> None:
     try:
-        _emit(claim, outcome, status)
+        _emit(claim, outcome)
     except Exception:
         log.warning("The job's metrics could not be sent. The job is not affected.", exc_info=True)
 
 
-def _emit(claim: Claim, outcome: Outcome, status: Object) -> None:
+def _emit(claim: Claim, outcome: Outcome) -> None:
     try:
         from airflow.sdk.observability.stats import Stats
     except ImportError:
@@ -28,7 +26,7 @@ def _emit(claim: Claim, outcome: Outcome, status: Object) -> None:
         "dag_id": claim.dag_id,
         "task_id": claim.task_id,
         "kind": outcome.job.kind,
-        "queue": status.get("queue") or "none",
+        "queue": outcome.queue or "none",
         "outcome": "failed" if outcome.error else outcome.phase,
     }
     Stats.timing("trainer.queue_time", timedelta(seconds=outcome.queued_seconds), tags=tags)
@@ -36,7 +34,9 @@ def _emit(claim: Claim, outcome: Outcome, status: Object) -> None:
     counts = {
         "jobs": 1,
         "evictions": outcome.evictions,
-        "accelerator_seconds": round(status.get("accelerators", 0) * outcome.run_seconds),
+        "restarts": outcome.restarts,
+        "accelerator_seconds": round(outcome.accelerator_seconds),
+        "lost_accelerator_seconds": round(outcome.lost_accelerator_seconds),
     }
     for name, count in counts.items():
         if count:

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from airflow_trainer_provider._objects import Object
+from airflow_trainer_provider._objects import Object, is_accelerator
 
 _QUANTITY = re.compile(
     r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2}|[KMGTPE]i|[numkMGTPE])?"
@@ -12,9 +12,6 @@ _FACTORS = {
     **{suffix: Decimal(1000) ** power for power, suffix in enumerate("num kMGTPE", start=-3)},
     **{f"{suffix}i": Decimal(1024) ** power for power, suffix in enumerate("KMGTPE", start=1)},
 }
-_DEVICE = re.compile(r"gpu|npu|tpu|xpu|ppu|mlu|dcu|gcu|ascend|neuron|gaudi|^mig-", re.IGNORECASE)
-# Sharing plugins name fractions of a device, such as nvidia.com/gpumem and huawei.com/Ascend910B-memory.
-_FRACTION = re.compile(r"mem|(?<!neuron)core|percent|ratio", re.IGNORECASE)
 
 
 def parse(text: object) -> Decimal | None:
@@ -40,8 +37,7 @@ def requested(resources: Object) -> dict[str, Decimal]:
 
 def accelerators(resources: Object) -> int:
     """How many devices of any vendor these resources hold."""
-    devices = {name.partition("/")[2]: count for name, count in requested(resources).items()}
-    return int(sum(n for name, n in devices.items() if _DEVICE.search(name) and not _FRACTION.search(name)))
+    return int(sum(count for name, count in requested(resources).items() if is_accelerator(name)))
 
 
 def complete(base: Object, wanted: Object) -> Object:

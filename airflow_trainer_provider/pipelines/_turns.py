@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
 _OF_A_LOOKUP = {"cached", "checkpoint_bytes", "warning"}  # What it returns if it has found nothing.
+# These add up from job to job, so only the last one's metrics hold them.
+_CARRIED_ON: Object = dict.fromkeys(
+    ("evictions", "restarts", "accelerator_seconds", "lost_accelerator_seconds"), 0
+)
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,9 @@ class TakingTurns(TrainJobOperator):
 
     def _run_job(self, context: "Context", *, defer: bool, replacing: Outcome | None = None) -> Outcome:
         if replacing and not (replacing.error or replacing.replaceable):
-            # Each turn has its own clocks, as one's seconds times another's accelerators would mean nothing.
-            claim, ended = claim_for(context), replace(replacing, evictions=0)
-            emit(claim, ended, TabWriter(claim).ended(replace(replacing, evictions=replacing.evictions + 1)))
+            # Each turn has its own clocks, and so its own timeouts.
+            claim = claim_for(context)
+            TabWriter(claim).ended(replace(replacing, evictions=replacing.evictions + 1))
+            emit(claim, replace(replacing, **_CARRIED_ON))
             replacing = replace(replacing, queued_seconds=0, run_seconds=0)
         return super()._run_job(context, defer=defer, replacing=replacing)

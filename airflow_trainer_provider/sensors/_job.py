@@ -6,9 +6,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue, XComArg
 
-from airflow_trainer_provider._airflow.arguments import Duration, job_ref, seconds, spending_no_retries
+from airflow_trainer_provider._airflow.arguments import (
+    Duration,
+    job_ref,
+    result_of,
+    seconds,
+    spending_no_retries,
+)
 from airflow_trainer_provider._airflow.backend import Backend
-from airflow_trainer_provider._airflow.compat import AirflowFailException
 from airflow_trainer_provider._airflow.session import Session
 from airflow_trainer_provider._airflow.settings import deferrable_by_default
 from airflow_trainer_provider._cluster.api import UnauthorizedError, UnavailableError
@@ -83,9 +88,7 @@ class _JobSensor(TextSafeTemplates, BaseSensorOperator):
 
 
 def _result(outcome: Outcome) -> Object:
-    if outcome.error:
-        raise AirflowFailException(outcome.error)  # A retry would only look at the same job again.
-    return outcome.result()
+    return result_of(outcome, may_retry=False)  # A retry would only look at the same job again.
 
 
 class KueueAdmissionSensor(_JobSensor):
