@@ -1,13 +1,16 @@
 """The arguments that describe a job."""
 
+import ast
 import posixpath
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
 
 from airflow_trainer_provider._manifests import coerce, quantities
 from airflow_trainer_provider._manifests.findings import raise_errors, shown, suggestion
+from airflow_trainer_provider._manifests.names import DNS_SUBDOMAIN, LABEL_VALUE
 from airflow_trainer_provider._manifests.structure import present
 from airflow_trainer_provider._objects import PREFIX, PRIORITY_LABEL, QUEUE_LABEL, Object
 from airflow_trainer_provider.exceptions import InvalidInputError
@@ -107,6 +110,29 @@ def _processes(value: Any) -> Any:
     return number
 
 
+def _queues(value: Any) -> Any:
+    """A template or a form gives several as text: in brackets, or with commas between them."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "(")):
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(value.strip())
+    elif isinstance(value, str) and "," in value:
+        value = [name.strip() for name in value.split(",")]
+    if not isinstance(value, list | tuple):
+        return typed(value, "id", "queue_name")
+    if not value:
+        raise ValueError("is an empty list. Name the queues to try in turn, or give None for no queue")
+    names = [typed(name, "id", f"queue_name[{index}]") for index, name in enumerate(value)]
+    for name in names:
+        # Now, as Kubernetes would not see a later one until the job had waited in those before it.
+        if not (name and DNS_SUBDOMAIN.fullmatch(name) and LABEL_VALUE.fullmatch(name)):
+            raise ValueError(
+                f"{shown(name)} cannot be a LocalQueue's name. Correct it, or take it off the list"
+            )
+        if names.count(name) > 1:
+            raise ValueError(f"lists {shown(name)} twice. Name each queue once")
+    return names
+
+
 Name = Annotated[str | None, read_as("id")]
 Initializer = Annotated[
     Object | None, read_as("Initializer", lambda v: {"storageUri": v} if isinstance(v, str) else v)
@@ -144,7 +170,7 @@ class JobOptions(Arguments):
     num_nodes: Annotated[int | None, read_as("int")] = None
     num_proc_per_node: Annotated[int | str | None, BeforeValidator(_processes)] = None
     resources_per_node: Resources = {}
-    queue_name: Name = None
+    queue_name: Annotated[str | list[str] | None, BeforeValidator(_queues)] = None
     priority_class: Name = None
     pvcs: Annotated[dict[str, str], BeforeValidator(_mounts)] = {}
     node_selector: Annotated[dict[str, str], read_as("{id}")] = {}
@@ -171,13 +197,23 @@ class JobOptions(Arguments):
         ]
         return secrets + self.env
 
+    @property
+    def queues(self) -> list[str]:
+        """Those to try in turn."""
+        return [self.queue_name] if isinstance(self.queue_name, str) else self.queue_name or []
+
     def metadata(self) -> Object:
-        kueue = present(**{QUEUE_LABEL: self.queue_name, PRIORITY_LABEL: self.priority_class})
+        kueue = present(**{QUEUE_LABEL: next(iter(self.queues), None), PRIORITY_LABEL: self.priority_class})
         return present(name=self.name, labels=self.labels | kueue, annotations=self.annotations)
 
 
 def parse_options(values: Mapping[str, Any]) -> JobOptions:
     return parse_arguments(JobOptions, values)
+
+
+def queues_in(*choices: Any) -> list[str]:
+    """The queues of the first `queue_name` that is set."""
+    return next(filter(None, (parse_options({"queue_name": each}).queues for each in choices)), [])
 
 
 def parse_arguments(model: type[Model], values: Mapping[str, Any]) -> Model:

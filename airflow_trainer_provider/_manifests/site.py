@@ -60,7 +60,7 @@ class Site:
     step_resources: Mapping[str, Any] = field(default_factory=dict)
     kubernetes_conn_id: str | None = None
     namespace: str | None = None
-    queue_name: str | None = None
+    queue_name: str | Sequence[str] | None = None
     priority_class: str | None = None
     node_selector: Mapping[str, str] = field(default_factory=dict)
     tolerations: Sequence[Mapping[str, Any]] = ()

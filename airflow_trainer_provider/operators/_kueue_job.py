@@ -7,7 +7,7 @@ from airflow_trainer_provider._cluster.api import Api
 from airflow_trainer_provider._cluster.planning import JobPlan
 from airflow_trainer_provider._cluster.workloads import job_documents, plan_job
 from airflow_trainer_provider._manifests.gpuctl import parse_mapping
-from airflow_trainer_provider._manifests.options import parse_options
+from airflow_trainer_provider._manifests.options import parse_options, queues_in
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.operators._documents import Manifest, documents_of, namespace_in
@@ -24,7 +24,7 @@ class KueueJobOperator(JobOperator):
 
     :param manifest: One job, or one gpuctl `kind: training` file: a dict, YAML, or the name of a YAML file.
     :param name: The start of the job's name. By default the manifest's, or else the DAG and task ids.
-    :param queue_name: The Kueue LocalQueue.
+    :param queue_name: The Kueue LocalQueue, or several to try in turn.
     :param priority_class: The Kueue WorkloadPriorityClass.
     :param gpuctl_mapping: What a gpuctl file's `priorities`, `pools` and `gpu_types` mean on this cluster.
     """
@@ -41,7 +41,7 @@ class KueueJobOperator(JobOperator):
         *,
         manifest: Manifest,
         name: str | None = None,
-        queue_name: str | None = None,
+        queue_name: str | Sequence[str] | None = None,
         priority_class: str | None = None,
         labels: Mapping[str, str] | None = None,
         annotations: Mapping[str, str] | None = None,
@@ -59,6 +59,9 @@ class KueueJobOperator(JobOperator):
 
     def _documents(self) -> list[Object]:
         return job_documents(documents_of(self.manifest), parse_mapping(self.gpuctl_mapping))
+
+    def _queues(self) -> Sequence[str]:
+        return queues_in(self.queue_name)
 
     def _target(self) -> tuple[str, str | None]:
         documents = self._documents()

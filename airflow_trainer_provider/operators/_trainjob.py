@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_trainer_provider._cluster.api import Api
 from airflow_trainer_provider._cluster.planning import JobPlan, plan_trainjob
-from airflow_trainer_provider._manifests.options import Arguments, parse_arguments, parse_options
+from airflow_trainer_provider._manifests.options import Arguments, parse_arguments, parse_options, queues_in
 from airflow_trainer_provider._manifests.site import Site, on_site
 from airflow_trainer_provider._manifests.structure import present
 from airflow_trainer_provider._objects import Object
@@ -60,7 +60,7 @@ class TrainJobOperator(OwnCode):
     :param secret_env: Variables that come from Secrets, as `{"HF_TOKEN": "secret-name/key"}`.
     :param num_proc_per_node: By default, one process for each accelerator.
     :param resources_per_node: `{"cpu": 8, "nvidia.com/gpu": 1}`, or separate `requests` and `limits`.
-    :param queue_name: The Kueue LocalQueue.
+    :param queue_name: The Kueue LocalQueue, or several to try in turn.
     :param priority_class: The Kueue WorkloadPriorityClass.
     :param pvcs: Claims to mount, as `{"/mnt/models": "claim-name"}`.
     :param dataset_initializer: A storage URI, or Trainer's own dict. So is `model_initializer`.
@@ -90,7 +90,7 @@ class TrainJobOperator(OwnCode):
         num_nodes: int | str | None = None,
         num_proc_per_node: int | str | None = None,
         resources_per_node: Mapping[str, Any] | None = None,
-        queue_name: str | None = None,
+        queue_name: str | Sequence[str] | None = None,
         priority_class: str | None = None,
         pvcs: Mapping[str, str] | None = None,
         node_selector: Mapping[str, str] | None = None,
@@ -153,6 +153,13 @@ class TrainJobOperator(OwnCode):
     def _job_options(self) -> dict[str, Any]:
         return {argument: getattr(self, argument) for argument in _JOB_ARGUMENTS}
 
+    def _site_given(self) -> Site | None:
+        return parse_arguments(_Where, {"site": self.site}).site
+
+    def _queues(self) -> Sequence[str]:
+        site = self._site_given()
+        return queues_in(self.queue_name, site and site.queue_name)
+
     def _target(self) -> tuple[str, str | None]:
         return "TrainJob", namespace_in(documents_of(self.manifest))
 
@@ -162,7 +169,7 @@ class TrainJobOperator(OwnCode):
                 "%s is not taken from default_args. Pass it to this task, if it is meant for it.", name
             )
         documents = documents_of(self.manifest)
-        site = parse_arguments(_Where, {"site": self.site}).site
+        site = self._site_given()
         options = on_site(parse_options(self._job_options()), documents, site, self.pod_spec)
         plan = await plan_trainjob(api, namespace, self._with_code(options), documents)
         if not self._is_unresolved():

@@ -6,7 +6,8 @@ from typing import Any
 
 from airflow.sdk import DAG, Param, XComArg
 
-from airflow_trainer_provider._manifests.arguments import declared, model_of
+from airflow_trainer_provider._manifests.arguments import PENDING, declared, model_of
+from airflow_trainer_provider._manifests.options import queues_in
 from airflow_trainer_provider._manifests.site import Site
 from airflow_trainer_provider._steps.data.step import PrepareDataset
 from airflow_trainer_provider._steps.deliver.publish import Publish
@@ -17,6 +18,7 @@ from airflow_trainer_provider._steps.engines.script import SCRIPT
 from airflow_trainer_provider._steps.evaluate.step import Evaluate
 from airflow_trainer_provider._steps.fetch_model import FetchModel
 from airflow_trainer_provider.exceptions import InvalidInputError
+from airflow_trainer_provider.pipelines._checking import as_written
 from airflow_trainer_provider.pipelines._gate import Conditions
 from airflow_trainer_provider.pipelines._outlook import Overruling
 from airflow_trainer_provider.pipelines._release import Question
@@ -45,6 +47,7 @@ _YIELDING = (
     *("optimizer_offload", "async_save"),
 )
 _YIELDING_BY_ENGINE = {"megatron": ("method", "lora_rank", "lora_alpha", "options")}
+_QUEUE = "The Kueue LocalQueue, if any. Or several to try in turn, with commas between them."
 _KEYWORDS = ("type", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _NUMBER = r"^ *[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)? *$"
 
@@ -110,7 +113,7 @@ def _offer_site(ask: Any, site: Mapping[str, Any], engine: Engine) -> dict[str, 
         **site,
         **field("hardware", "hardware", "What to train on.", type="string", enum=hardware_for(engine)),
         **field("accelerators_per_node", "accelerators_per_node", "Devices on each node.", **count),
-        **field("queue", "queue_name", "The Kueue LocalQueue, if any.", type=["string", "null"]),
+        "queue_name": ask("queue", _as_text(site["queue_name"]), "Hardware", _QUEUE, type=["string", "null"]),
     }
     shared = site["step_resources"] == site["resources"]
     about = "For each pod." if shared else "For each pod that holds devices."
@@ -123,6 +126,11 @@ def _offer_site(ask: Any, site: Mapping[str, Any], engine: Engine) -> dict[str, 
                 ),
             }
     return {**offered, "step_resources": offered["resources"]} if shared else offered
+
+
+def _as_text(queues: Any) -> Any:
+    is_list = isinstance(queues, list | tuple) and as_written(queues) is not PENDING
+    return ", ".join(queues_in(queues)) if is_list else queues
 
 
 def _typed_as_text(schema: dict[str, Any], default: Any) -> dict[str, Any]:

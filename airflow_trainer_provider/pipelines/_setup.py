@@ -6,7 +6,7 @@ from typing import Any
 
 from airflow_trainer_provider._manifests.arguments import PENDING, read
 from airflow_trainer_provider._manifests.findings import shown, suggestion
-from airflow_trainer_provider._manifests.options import parse_options
+from airflow_trainer_provider._manifests.options import parse_options, queues_in
 from airflow_trainer_provider._manifests.site import HARDWARE, Site, count_accelerators, gpu_bytes, place
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider._steps.credentials import VARIABLES
@@ -34,7 +34,7 @@ class Setup:
     secret: str = option("", "The name of the Secret with the credentials for these addresses.")
     secret_keys: dict[str, str] = option({}, 'Its own key names, as {"GIT_TOKEN": "key"}.', check=_check_keys)
     force: bool = option(False, "Do every step again, though nothing changed.")
-    accelerator_queue: str = option("")  # For a step that moves to accelerators, if not the site's.
+    accelerator_queue: Any = option("")  # For a step that moves to accelerators, if not the site's.
     knows_devices: bool = True  # The hardware and the number of processes are not pending.
 
     @property
@@ -80,6 +80,7 @@ def read_setup(given: Mapping[str, Any], see: See) -> Setup:
     if setup.secret_keys and not values.get("secret"):
         raise InvalidInputError("Invalid argument: secret_keys is set and secret is not. Name the Secret.")
     gpu_bytes(setup.site)
+    queues_in(setup.site.queue_name)
     if setup.knows_devices:
         if setup.accelerators > MOST_ACCELERATORS:
             raise InvalidInputError(

@@ -1,26 +1,28 @@
 """The one operator that builds a step's pod."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, Literal
 
 from airflow.sdk import Context
 
-from airflow_trainer_provider._airflow.arguments import spending_no_retries
+from airflow_trainer_provider._airflow.arguments import Duration, spending_no_retries
 from airflow_trainer_provider._airflow.compat import AirflowSkipException
 from airflow_trainer_provider._airflow.session import Session
 from airflow_trainer_provider._cluster import planning
 from airflow_trainer_provider._cluster.api import HIDDEN, Api
 from airflow_trainer_provider._cluster.images import image_digest
+from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.resources import VOLUME_CLAIMS
-from airflow_trainer_provider._cluster.wait_types import Outcome
+from airflow_trainer_provider._cluster.wait_types import Assignment, Outcome
 from airflow_trainer_provider._manifests.arguments import PENDING, declared, from_text, read
-from airflow_trainer_provider._manifests.options import layered, parse_options
+from airflow_trainer_provider._manifests.options import layered, parse_options, queues_in
 from airflow_trainer_provider._manifests.quantities import accelerators
 from airflow_trainer_provider._manifests.saving import time_to_save
 from airflow_trainer_provider._manifests.site import Site, place
-from airflow_trainer_provider._manifests.structure import content_hash, merge
+from airflow_trainer_provider._manifests.structure import content_hash, merge, named
 from airflow_trainer_provider._objects import PREFIX, Object, dig
 from airflow_trainer_provider._steps.bundle import ZIP, build_zip, encode_settings
 from airflow_trainer_provider._steps.checkpoints import RUN_VARIABLE
@@ -28,6 +30,7 @@ from airflow_trainer_provider._steps.data.step import PrepareDataset
 from airflow_trainer_provider._steps.engines.base import Engine
 from airflow_trainer_provider._steps.engines.train import Train
 from airflow_trainer_provider._steps.fit import FIT_VARIABLE, Fit
+from airflow_trainer_provider._steps.generations import GENERATION_VARIABLE, RESTART_VARIABLE
 from airflow_trainer_provider._steps.records import IMAGE_VARIABLE
 from airflow_trainer_provider._steps.step import SETTINGS_VARIABLE, Holds, Step
 from airflow_trainer_provider._steps.torchrun import STARTUP_VARIABLE
@@ -42,6 +45,8 @@ from airflow_trainer_provider.pipelines._turns import TakingTurns, Turn
 
 _WORKSPACE = "/mnt/airflow-trainer"
 _VOLUME_LABEL = f"pipelines.{PREFIX}/volume"  # Keys under the bare prefix are dropped from runtimes.
+_RESTART = {"fieldRef": {"fieldPath": "metadata.annotations['jobset.sigs.k8s.io/restart-attempt']"}}
+_MAX_RESTARTS = 10  # Enough for a fortnight on a thousand GPUs. Restarts that bring no progress end sooner.
 # A DAG may set these for its other tasks, so they are named in a warning and not refused.
 DECIDED = (
     *("manifest", "runtime", "image", "command", "args", "num_nodes", "num_proc_per_node"),
@@ -76,6 +81,7 @@ class StepOperator(Checked, TakingTurns):
     :param look_only: The step only reports whether its output is there to be reused.
     :param lookup_task_id: The task that has so looked. If it found the output, this one needs no job.
     :param own_keywords: The arguments that were given to this very step. They win over the site, and default_args lose.
+    :param stall_timeout: It and `fail_on_nan` are for trainings. Another step has them only as own keywords.
     """
 
     _OWN_FIELDS = ("setup", "arguments", "training", "inputs")
@@ -95,13 +101,23 @@ class StepOperator(Checked, TakingTurns):
         look_only: bool = False,
         lookup_task_id: str | None = None,
         own_keywords: Sequence[str] = (),
+        wait: bool = True,
+        stall_timeout: Duration | Literal["auto"] = "auto",
+        fail_on_nan: bool = True,
+        max_restarts: int = _MAX_RESTARTS,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        if not self.wait:
+        if not wait:
             raise InvalidInputError(
                 "A pipeline's next step needs this one's output. Take wait out of default_args."
             )
+        trains = issubclass(work.step, Train) and not look_only
+        super().__init__(
+            stall_timeout=stall_timeout if trains or "stall_timeout" in own_keywords else None,
+            fail_on_nan=fail_on_nan if trains or "fail_on_nan" in own_keywords else False,
+            max_restarts=max_restarts,
+            **kwargs,
+        )
         self.work = work
         self.setup = setup
         self.arguments = arguments
@@ -115,6 +131,7 @@ class StepOperator(Checked, TakingTurns):
         self.ancestry = Ancestry()
         self._later: list[Any] = []
         self._fit: Fit | None = None
+        self._owner = "task"
 
     def check(self, see: See) -> Request | None:
         """None if this run has no use for the task."""
@@ -212,6 +229,9 @@ class StepOperator(Checked, TakingTurns):
             enforced=all(outlook.is_enforced(see) for outlook in outlooks),
         )
 
+    async def _look_back(self, api: Api, namespace: str, claim: Claim) -> None:
+        self._owner = claim.owner
+
     async def _plan(self, api: Api, namespace: str) -> planning.JobPlan:
         request = self.check(as_rendered)
         assert request
@@ -222,9 +242,34 @@ class StepOperator(Checked, TakingTurns):
             )
         given = {name: value for name, value in self._job_options().items() if name not in DECIDED}
         own = {name: given.pop(name) for name in self.own_keywords if name in given}
-        layers = own, self._describe(request, one_node=one_node), given
+        layers = {"env": self._generation(api.now())}, own, self._describe(request, one_node=one_node), given
         options = reduce(layered, map(parse_options, layers))
         return await planning.plan_trainjob(api, namespace, options, [])
+
+    def _generation(self, now: float) -> list[Object]:
+        """What lets a step tell that a later job of its task, or a restart of its own, has taken its place."""
+        return [
+            {"name": GENERATION_VARIABLE, "value": f"{self._owner}-{round(now * 1000)}"},
+            {"name": RESTART_VARIABLE, "valueFrom": _RESTART},
+        ]
+
+    def _is_fenced(self) -> bool:
+        return self.work.step.fenced
+
+    def _queues(self) -> Sequence[str]:
+        return queues_in(self._queue_name(read_setup(self.setup, as_rendered)), self.queue_name)
+
+    def _queue_name(self, setup: Setup) -> Any:
+        return (self._turn.accelerators and setup.accelerator_queue) or setup.site.queue_name
+
+    def _assignment(self, job: Object) -> Assignment:
+        """A job that looks for a training's output, or scores it, makes no progress that could stall."""
+        assignment = super()._assignment(job)
+        # From the job, as one that was adopted may be at a later turn than this task.
+        variable = named(dig(job, "spec", "trainer", "env"), SETTINGS_VARIABLE)
+        if not _is_idle(json.loads(variable.get("value", "{}"))):
+            return assignment
+        return replace(assignment, limits=replace(assignment.limits, stall_timeout=None))
 
     def _describe(self, request: Request, *, one_node: bool) -> Object:
         setup, needs = request.setup, self.work.step.needs
@@ -252,7 +297,7 @@ class StepOperator(Checked, TakingTurns):
         }
         if self._looks and self._fit:
             options["env"][FIT_VARIABLE] = encode_settings(asdict(self._fit))
-        is_idle = self._looks or "trained" in self._turn.settings  # It reports to no tracker.
+        is_idle = _is_idle(settings)  # It reports to no tracker.
         if "packages" in earlier:
             settings["packages"] = earlier["packages"]["path"]
         options["env"] |= {
@@ -274,8 +319,7 @@ class StepOperator(Checked, TakingTurns):
         specs = dict(self.pod_spec or {}), dict(setup.site.pod_spec)
         grace = time_to_save(self._turn.checkpoint_bytes) if holds == "all nodes" else {}
         own = merge(*specs[::-1] if "pod_spec" in self.own_keywords else specs)
-        queue = (self._turn.accelerators and setup.accelerator_queue) or setup.site.queue_name
-        return replace(setup.site, pod_spec=grace | own, queue_name=queue)
+        return replace(setup.site, pod_spec=grace | own, queue_name=self._queue_name(setup))
 
     def _step(self, request: Request, earlier: Mapping[str, Object], image: str) -> Step[Any]:
         setup, step = request.setup, self.work.step
@@ -341,6 +385,10 @@ class StepOperator(Checked, TakingTurns):
                 "write checkpoints to it. Use a ReadWriteMany PVC, or one node."
             )
         return "ReadWriteMany" not in modes
+
+
+def _is_idle(settings: Object) -> bool:
+    return bool(settings.get("look_only") or settings.get("trained"))
 
 
 def _devices(setup: Setup) -> Object:

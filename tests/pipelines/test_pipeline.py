@@ -224,7 +224,7 @@ def test_training_gets_only_the_credentials_that_its_trackers_need(planned):
     dag = build(lambda p: tuned(p, training={"report_to": ["wandb"]}), secret="keys", site=site)
 
     def secrets(name):
-        return {key for key, value in planned(dag, name).env.items() if isinstance(value, dict)}
+        return {key for key, value in planned(dag, name).env.items() if "secretKeyRef" in str(value)}
 
     assert secrets("train") == {"PIP_INDEX_URL", "WANDB_API_KEY", "CA_CERTIFICATE"}
     assert secrets("train_lookup") == secrets("export") == {"PIP_INDEX_URL"}

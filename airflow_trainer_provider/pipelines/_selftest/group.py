@@ -61,6 +61,7 @@ def selftest(
         interrupting: dict[str, Any] = {
             "work": replace(train["work"], around=Interrupt),
             "training": from_step_0,
+            "max_restarts": 0,  # A restart would resume, and hide the fault that a self-test is to show.
         }
         interrupt = StepOperator(task_id="interrupt", **train | interrupting)
         interrupt.ancestry = replace(ancestry, kind=Checkpoint, pvc=pvc)
@@ -74,7 +75,12 @@ def selftest(
         pipeline.evaluate(pipeline.export(interrupt.output))
 
         volume, network = (
-            StepOperator(task_id=task_id, trigger_rule="all_done", **made.operator_arguments(Work(step)))
+            StepOperator(
+                task_id=task_id,
+                trigger_rule="all_done",
+                max_restarts=0,
+                **made.operator_arguments(Work(step)),
+            )
             for task_id, step in {"check_volume": CheckVolume, "check_network": CheckNetwork}.items()
         )
         # One after the other, as without a queue two jobs could each get one node and wait for ever.
