@@ -6,8 +6,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import yaml
 
@@ -25,22 +26,24 @@ from airflow_trainer_provider._lifecycle.job_view import (
     VIEW_XCOM,
     JobView,
     clipped,
+    pods_of,
     status_of,
 )
-from airflow_trainer_provider._lifecycle.pods import current
 from airflow_trainer_provider._lifecycle.progress_parsing import Reading, read_line, read_status
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import JobState
-from airflow_trainer_provider._manifests.quantities import accelerators
 from airflow_trainer_provider._objects import Object, dig
 
 _WRITE_SECONDS = 15.0
+_PROGRESS_WRITES_A_SECOND = 2.0  # For all jobs together.
+_MOST_PROGRESS_SECONDS = 120.0  # The page takes 5 minutes without progress for a quiet job.
 _CLOSE_SECONDS = 20.0
 _CANCEL_SECONDS = 2.0
 _MAX_MANIFEST = 32_000
 _MAX_BACKLOG = 20_000
 
 _closing: set[asyncio.Task[None]] = set()
+_training: WeakSet["TabWriter"] = WeakSet()
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +80,11 @@ class TabWriter:
         self._trainer_status: Reading | None = None
         self._accelerators = 0
         self._stored: Object | None = None
+        self._pods: Callable[[], Object] | None = None
+        self._shown_pods: Object | None = None
         self._changed = False
-        self._next_write = 0.0
+        self._is_news = False  # More has changed than the progress.
+        self._next_look = self._written_at = 0.0
         self._writer: asyncio.Task[None] | None = None
         self._complained = False
 
@@ -95,25 +101,27 @@ class TabWriter:
         if not self._active:
             return
         with self._harmless():
-            now, status = time.time(), status_of(state, history, snapshot, position)
-            self._accelerators = max(self._accelerators, _accelerators(snapshot) if snapshot else 0)
+            now, status = time.time(), status_of(state, history, position)
+            self._accelerators = max(self._accelerators, state.accelerators)
             if self._accelerators:
                 status["accelerators"] = self._accelerators
             if status != self._status:
                 self._status = status
                 self._note(lambda view: view.see(state, status, now))
+            if snapshot:
+                self._pods = partial(pods_of, state, snapshot)
+                self._start_writing()
             if snapshot and (reading := read_status(snapshot.job)) and reading != self._trainer_status:
                 self._trainer_status = reading
-                self._note(lambda view: view.training.add(reading, "", now))
+                self._progress(reading, "")
 
     def heard(self, reading: Reading | str, speaker: str = "") -> None:
         if isinstance(reading, str):
             speaker, _, text = reading[1:].partition("] ")
             return self.heard(found, speaker) if (found := read_line(text)) else None
         if self._active and speaker.startswith("rank "):
-            now = time.time()
             with self._harmless():
-                self._note(lambda view: view.training.add(reading, speaker, now))
+                self._progress(reading, speaker)
         return None
 
     async def close(self, outcome: Outcome | None) -> None:
@@ -122,11 +130,13 @@ class TabWriter:
         self._active = False
         if self._writer:
             self._writer.cancel()
+        _training.discard(self)
+        self._look_at_pods()
         if outcome and not outcome.replaceable:
             now = time.time()
             with self._harmless():
                 self._note(lambda view: view.end(_ending(outcome), now))
-        if self._changed:
+        if self._changed or self._writer:
             # A triggerer's first XCom takes it many seconds. The write then goes on, and the task does too.
             _closing.add(last := asyncio.create_task(self._try_writing(is_last=True)))
             last.add_done_callback(_closing.discard)
@@ -143,26 +153,50 @@ class TabWriter:
             return view.status
         return {}
 
-    def _note(self, change: Callable[[JobView], None]) -> None:
+    def _progress(self, reading: Reading, speaker: str) -> None:
+        now, is_first = time.time(), self not in _training
+        _training.add(self)
+        self._note(lambda view: view.training.add(reading, speaker, now), is_news=is_first)
+
+    def _note(self, change: Callable[[JobView], None], *, is_news: bool = True) -> None:
         if self._view:
             change(self._view)
         else:
             self._backlog.append(change)
         self._changed = True
+        self._is_news |= is_news
+        self._start_writing()
+
+    def _start_writing(self) -> None:
         if self._active and not self._writer:
             self._writer = asyncio.create_task(self._keep_writing())
 
     async def _keep_writing(self) -> None:
-        while self._changed:
-            await asyncio.sleep(self._next_write - time.monotonic())
+        while self._changed or self._pods:
+            await asyncio.sleep(self._next_look - time.monotonic())
             async with _turn(asyncio.get_running_loop()):
-                await self._try_writing(is_last=False)
-            self._next_write = time.monotonic() + _WRITE_SECONDS
+                self._look_at_pods()
+                is_due = time.monotonic() - self._written_at >= _progress_seconds()
+                if self._is_news or (self._changed and is_due):
+                    await self._try_writing(is_last=False)
+            self._next_look = time.monotonic() + _WRITE_SECONDS
         self._writer = None
+
+    def _look_at_pods(self) -> None:
+        """Only before a write, as a job of many pods has many events and its table takes long to make."""
+        make, self._pods = self._pods, None
+        with self._harmless():
+            if make and (pods := make()) != self._shown_pods:
+                self._shown_pods = pods
+                self._note(lambda view: view.status.update(pods))
 
     async def _try_writing(self, *, is_last: bool) -> None:
         with self._harmless():
-            await self._write(is_last)
+            try:
+                await self._write(is_last)
+            except Exception:
+                self._changed = self._is_news = True
+                raise
 
     async def _write(self, is_last: bool) -> None:
         if not self._view:
@@ -170,9 +204,9 @@ class TabWriter:
             self._view = JobView.resume(self._stored, self._attempt)
         while self._backlog:
             self._backlog.popleft()(self._view)
-        shown = self._view.to_dict()
-        await ask(self._store, shown, is_last)
-        self._changed = shown != self._view.to_dict()
+        self._changed = self._is_news = False
+        self._written_at = time.monotonic()
+        await ask(self._store, self._view.to_dict(), is_last)
 
     def _store(self, shown: Object, is_last: bool) -> None:
         if shown == self._stored or not (is_last or self._active):
@@ -199,10 +233,9 @@ def _turn(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
     return asyncio.Lock()
 
 
-def _accelerators(snapshot: Snapshot) -> int:
-    per_rank = {pod.rank: pod.obj for pod in current(snapshot) if pod.rank is not None}
-    containers = (each for pod in per_rank.values() for each in dig(pod, "spec", "containers", default=()))
-    return sum(accelerators(container.get("resources") or {}) for container in containers)
+def _progress_seconds() -> float:
+    """How long mere progress waits. A write costs the triggerer as much as dozens of log lines."""
+    return min(len(_training) / _PROGRESS_WRITES_A_SECOND, _MOST_PROGRESS_SECONDS)
 
 
 def _ending(outcome: Outcome) -> Object:
@@ -214,7 +247,7 @@ def _ending(outcome: Outcome) -> Object:
         "queued_seconds": outcome.queued_seconds,
         "run_seconds": outcome.run_seconds,
         "evictions": outcome.evictions,
-        "restarts": getattr(outcome, "restarts", 0),
+        "restarts": outcome.restarts,
     }
 
 

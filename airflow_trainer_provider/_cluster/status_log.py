@@ -1,4 +1,4 @@
-"""Says what a job is doing when that changes, and now and then when it does not."""
+"""Says what a job is doing when that changes, and ever less often when it does not."""
 
 import time
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import Cause, JobState, Reason
 
 REMINDER_SECONDS = 600.0
+_LONGEST_SILENCE = 4 * 3600.0
 
 
 class Log(Protocol):
@@ -38,6 +39,8 @@ class StatusLog:
     def __init__(self, log: Log) -> None:
         self._log = log
         self._said = ""
+        self._position: int | None = None
+        self._patience = REMINDER_SECONDS
         self._since = self._last_word = time.monotonic()
         self._evictions: int | None = None
         self._setback: Cause | None = None
@@ -53,21 +56,29 @@ class StatusLog:
         if self._evictions is not None and evictions > self._evictions:
             self._log.warning("Eviction %d. It is not a failure: the job will start again.", evictions)
         self._evictions = max(evictions, self._evictions or 0)
-        place = f" Position in the queue: {position}." if position else ""
-        self.waiting(state.message + place, blocked=state.blocked)
+        self.waiting(state.message, blocked=state.blocked, position=position)
 
     def absent(self, job: object) -> None:
         self.waiting(f"{job} does not exist yet. Check its name and namespace if it should.")
 
-    def waiting(self, text: str, *, blocked: bool = False) -> None:
-        now = time.monotonic()
-        say = self._log.warning if blocked else self._log.info
+    def waiting(self, text: str, *, blocked: bool = False, position: int | None = None) -> None:
+        now, preface = time.monotonic(), ""
         if text != self._said:
-            say("%s", text)
-            self._said, self._since, self._last_word = text, now, now
-        elif now - self._last_word >= REMINDER_SECONDS:
-            say("No change for %.0f minutes: %s", (now - self._since) / 60, text)
-            self._last_word = now
+            self._said, self._since, self._patience = text, now, REMINDER_SECONDS
+        elif now - self._last_word >= self._patience:
+            preface = f"After {(now - self._since) / 60:.0f} minutes: "
+            self._patience = min(2 * self._patience, _LONGEST_SILENCE)
+        elif not self._has_moved_far(position):
+            return
+        place = f" Position in the queue: {position}." if position else ""
+        (self._log.warning if blocked else self._log.info)("%s", preface + text + place)
+        self._last_word, self._position = now, position
+
+    def _has_moved_far(self, position: int | None) -> bool:
+        """Halved or more than doubled, so that a long queue does not write a line for each job that leaves."""
+        if not position:
+            return False
+        return not self._position or not self._position / 2 < position <= 2 * self._position
 
     def job_output(self, line: str) -> None:
         self._log.info("%s", line)

@@ -6,6 +6,7 @@ from typing import Any, Self
 from airflow_trainer_provider._lifecycle.curve import TrainingProgress
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
 from airflow_trainer_provider._lifecycle.pods import Pod, ranked
+from airflow_trainer_provider._lifecycle.queueing import position_range
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import JobState, Phase
 from airflow_trainer_provider._objects import Object, dig
@@ -21,19 +22,6 @@ MAX_TEXT = 6000
 _STAGES = ("queued", "starting", "running")
 _SETBACKS = ("evictions", "restarts")
 _STANDS_FOR = {"evicted": "queued", "restarted": "starting"}
-_EXACT_POSITIONS = 10
-
-
-def place(position: int | None) -> list[int] | None:
-    """A range that holds `position`. It widens far back, so that one admission is not news to every job."""
-    if not position:
-        return None
-    if position <= _EXACT_POSITIONS:
-        return [position, position]
-    high = 2 * _EXACT_POSITIONS
-    while high < position:
-        high *= 2
-    return [high // 2 + 1, high]
 
 
 def clipped(text: str, limit: int = MAX_TEXT) -> str:
@@ -44,32 +32,32 @@ def clipped(text: str, limit: int = MAX_TEXT) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
 
 
-def status_of(
-    state: JobState, history: JobHistory, snapshot: Snapshot | None, position: int | None
-) -> Object:
+def status_of(state: JobState, history: JobHistory, position: int | None) -> Object:
     """Nothing in it changes with time alone: the page adds the time since `since` to the running clock."""
-    status: Object = {
+    return {
         "job": {"kind": state.kind, "namespace": state.namespace, "name": state.name},
         "phase": state.phase.value,
         "reason": state.reason and state.reason.value,
         "blocked": state.blocked,
         "message": clipped(state.message),
         "queue": state.queue,
-        "position": place(position),
+        "position": position_range(position),
         "evictions": history.evictions,
-        "restarts": getattr(history, "restarts", 0),
+        "restarts": history.restarts,
         "clock": history.clock and history.clock.value,
         "since": history.since,
         "queued_seconds": history.past_queued,
         "run_seconds": history.past_run,
     }
-    if snapshot:
-        pods = ranked(snapshot)
-        culprit = state.failure and state.failure.pod
-        shown = sorted(pods, key=lambda pod: (pod.name != culprit, pod.phase in ("Running", "Succeeded")))
-        names = {pod.name for pod in shown[:MAX_PODS]}
-        status |= {"pods": [_row(pod) for pod in pods if pod.name in names], "pod_count": len(pods)}
-    return status
+
+
+def pods_of(state: JobState, snapshot: Snapshot) -> Object:
+    """The part of the status that lists pods: all of a few, and of many those in trouble first."""
+    pods = ranked(snapshot)
+    culprit = state.failure and state.failure.pod
+    shown = sorted(pods, key=lambda pod: (pod.name != culprit, pod.phase in ("Running", "Succeeded")))
+    names = {pod.name for pod in shown[:MAX_PODS]}
+    return {"pods": [_row(pod) for pod in pods if pod.name in names], "pod_count": len(pods)}
 
 
 def _row(pod: Pod) -> Object:

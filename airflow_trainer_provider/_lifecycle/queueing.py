@@ -27,6 +27,19 @@ _MERELY_WAITING = (
 )
 _ASK_FOR_LESS = "Lower num_nodes or resources_per_node, or use a larger queue."
 _SUIT_A_FLAVOR = "Change node_selector or tolerations, or use another queue."
+_EXACT_POSITIONS = 10
+
+
+def position_range(position: int | None) -> list[int] | None:
+    """A range that holds `position`. It widens far back, so that one admission is not news to every job."""
+    if not position:
+        return None
+    if position <= _EXACT_POSITIONS:
+        return [position, position]
+    high = 2 * _EXACT_POSITIONS
+    while high < position:
+        high *= 2
+    return [high // 2 + 1, high]
 
 
 def is_admitted(workload: Object | None) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_trainer_provider._airflow.backend import Backend
+from airflow_trainer_provider._airflow.batched_log import BatchedLog
 from airflow_trainer_provider._airflow.settings import api_patience
 from airflow_trainer_provider._airflow.supervisor import ask
 from airflow_trainer_provider._airflow.tab import TabWriter
@@ -63,15 +64,18 @@ class _JobTrigger(BaseTrigger):
         # `not_before` is by the worker's clock, so it says only whether to wait.
         handed_over_at = time.monotonic() + (HANDOVER_SECONDS if self._not_before else 0)
         writer = TabWriter(claim) if (claim := self._assignment.claim) else None
+        log = BatchedLog(self.log)
         try:
             async with self._backend.shared_observer() as observer:
-                outcome = await Waiter(observer, self._assignment, self.log, writer).wait()
+                outcome = await Waiter(observer, self._assignment, log, writer).wait()
         except asyncio.CancelledError:
             if claim and not hasattr(
                 BaseTrigger, "on_kill"
             ):  # Before 3.3, this is all that a trigger is told.
                 self._start_stopping(claim)
             raise
+        finally:
+            log.flush()
         await asyncio.sleep(handed_over_at - time.monotonic())
         yield TriggerEvent(outcome.to_dict())
 

@@ -4,7 +4,8 @@ import pytest
 
 from airflow_trainer_provider._lifecycle.assess import assess
 from airflow_trainer_provider._lifecycle.job_history import JobHistory, advance
-from airflow_trainer_provider._lifecycle.job_view import MAX_PODS, JobView, place, status_of
+from airflow_trainer_provider._lifecycle.job_view import MAX_PODS, JobView, pods_of, status_of
+from airflow_trainer_provider._lifecycle.queueing import position_range
 from airflow_trainer_provider._lifecycle.snapshot import gather
 from tests.lifecycle.objects import T0, exited, pod, running, trainjob
 from tests.lifecycle.recordings import EXPECTED, job_of, moments_of
@@ -19,7 +20,7 @@ def view_of(trace, looks=slice(None)):
             history = advance(history, state := assess(snapshot), now)
             state = history.verdict or state
             view = JobView.resume(json.loads(json.dumps(view.to_dict())), "a")
-            view.see(state, status_of(state, history, snapshot, None), now)
+            view.see(state, status_of(state, history, None), now)
     return view
 
 
@@ -46,7 +47,7 @@ def test_a_timeline_only_goes_forward(trace):
 
 
 def test_a_job_that_drains_a_long_queue_changes_its_place_only_a_few_times():
-    places = [place(position) for position in range(1, 1001)]
+    places = [position_range(position) for position in range(1, 1001)]
     assert all(low <= position <= high for position, (low, high) in enumerate(places, 1))
     assert len({tuple(each) for each in places}) == 17
 
@@ -55,7 +56,7 @@ def test_the_pod_that_failed_is_listed_however_many_there_are():
     pods = [pod(rank, exited(3, at=9) if rank == 199 else running()) for rank in range(200)]
     snapshot = gather(trainjob(nodes=200), pods)
     state = assess(snapshot)
-    status = status_of(state, advance(JobHistory(), state, T0), snapshot, None)
+    status = pods_of(state, snapshot)
     assert (len(status["pods"]), status["pod_count"]) == (MAX_PODS, 200)
     assert (status["pods"][-1]["rank"], status["pods"][-1]["exit_code"]) == (199, 3)
 
@@ -68,6 +69,6 @@ def test_what_cannot_be_read_starts_a_new_view(stored):
 def test_a_tasks_next_job_is_not_shown_with_the_last_ones_ending_or_accelerators():
     view = view_of("success")
     view.end({"phase": "succeeded", "error": None, "accelerators": 16}, T0)
-    state = assess(snapshot := gather(trainjob(), [pod(0, running())]))
-    view.see(state, status_of(state, advance(JobHistory(), state, T0), snapshot, None), T0)
+    state = assess(gather(trainjob(), [pod(0, running())]))
+    view.see(state, status_of(state, advance(JobHistory(), state, T0), None), T0)
     assert (view.status["phase"], view.status.keys() & {"error", "accelerators"}) == ("running", set())
