@@ -93,7 +93,7 @@ def _crashes(pod: Pod) -> Iterator[_Crash]:
 
 def _cause(crash: _Crash) -> Cause:
     pod, code, result = crash.pod, crash.terminated.get("exitCode"), result_of(crash.terminated)
-    failure = PodFailure(pod.name, crash.container, pod.rank, code)
+    failure = PodFailure(pod.name, crash.container, pod.rank, code, pod.node)
     how, said = crash.terminated.get("reason"), crash.terminated.get("message")
 
     if how == "OOMKilled":
@@ -113,7 +113,12 @@ def _cause(crash: _Crash) -> Cause:
     if result.error:
         return reported(Reason.EXIT_CODE, exited, failure, result)
     if how in ("StartError", "ContainerCannotRun"):
-        return Cause(Reason.EXIT_CODE, f"{exited}: {quote(said)}. Check its command.", failure)
+        fix = (
+            "With max_restarts, its image needs python3."
+            if '"python3"' in str(said)
+            else "Check its command."
+        )
+        return Cause(Reason.EXIT_CODE, f"{exited}: {quote(said)}. {fix}", failure)
     # The message may be the end of a log that goes with its pod.
     advice = diagnose(str(said or "")) or f'See the log of container "{crash.container}".'
     return Cause(Reason.EXIT_CODE, f"{exited}. {advice}", failure)
@@ -123,7 +128,7 @@ def _stopped(pod: Pod, failure: PodFailure) -> Cause:
     verdict = _node_verdict(pod)
     said = dig(pod.obj, "status", "message") or condition(pod.obj, "DisruptionTarget").get("message") or ""
     why = quote(said.removeprefix(_REJECTED) or verdict or "it was deleted")
-    node = f"node {name}" if (name := dig(pod.obj, "spec", "nodeName")) else "its node"
+    node = f"node {pod.node}" if pod.node else "its node"
 
     if verdict == "DeadlineExceeded":
         text = f"{pod} ran past its deadline. Raise the pod's activeDeadlineSeconds."

@@ -6,13 +6,15 @@ import signal
 import sys
 import traceback
 
+from . import launcher
 from .account import settle_in
 from .catalog import find_step, load_step
 from .credentials import redact, site_credentials
 from .errors import BadInput, NotMadeYet, StepError, Terminated
+from .faults import RESTART_CODE
 from .fit import check_fit
 from .own_code.requirements import use_packages
-from .process import failing_on_sigterm
+from .process import ProgramFailed, failing_on_sigterm
 from .reporting import report_error, report_outputs, say
 from .room import explaining_no_room
 from .step import SETTINGS_VARIABLE, Outputs
@@ -20,6 +22,8 @@ from .workspace import HOME, Workspace
 
 
 def main() -> int:
+    if launcher.is_wanted():
+        return launcher.launch([sys.executable, *sys.argv])
     try:
         settle_in()
         with failing_on_sigterm(), site_credentials():
@@ -37,7 +41,7 @@ def main() -> int:
         return 128 + signal.SIGTERM
     except StepError as error:
         _fail(str(error), bad_input=isinstance(error, BadInput))
-        return 1
+        return RESTART_CODE if isinstance(error, ProgramFailed) and error.code == RESTART_CODE else 1
     except (Exception, SystemExit) as error:  # A framework's sys.exit(0) skips the step's checks.
         print(redact(traceback.format_exc()), file=sys.stderr)
         _fail(f"{type(error).__name__}: {error} (the step's log has the traceback)")

@@ -4,14 +4,21 @@ import os
 import signal
 import subprocess
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .errors import StepError, Terminated
+from .log_errors import REPEATED_LINES
 from .reporting import say
 
 ORDERLY_EXITS = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+class ProgramFailed(StepError):
+    def __init__(self, name: str, code: int, tail: Iterable[str]) -> None:
+        super().__init__("\n".join([f"{name} exited with code {code}. Its last lines tell why.", *tail]))
+        self.code = code
 
 
 @contextmanager
@@ -57,7 +64,7 @@ def run_program(
     """Runs a program to its end with `env` added to ours. SIGTERM is passed on, so it can checkpoint."""
     terminated = False
     child: subprocess.Popen[str] | None = None
-    tail: deque[str] = deque(maxlen=15)
+    tail: deque[str] = deque(maxlen=REPEATED_LINES)
 
     def forward(*_: object) -> None:
         nonlocal terminated
@@ -88,8 +95,7 @@ def run_program(
                 raise
     finally:
         signal.signal(signal.SIGTERM, previous)
-    first = f"{Path(command[0]).name} exited with code {child.returncode}. Its last lines tell why."
-    failure = StepError("\n".join([first, *tail]))
+    failure = ProgramFailed(Path(command[0]).name, child.returncode, tail)
     if terminated:
         raise Terminated from (None if child.returncode in ORDERLY_EXITS else failure)
     if child.returncode:

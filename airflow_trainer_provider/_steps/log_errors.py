@@ -1,0 +1,188 @@
+"""Tells the errors in a log from the rest, which may quote anything. Python 3.8, like `faults`."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+REPEATED_LINES = 15  # Of a program that failed, in the error of the step that ran it.
+
+_MOST_ERRORS = 2000
+_LONGEST_LINE = 2000
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+# Who speaks, as PyTorch, torchrun's --tee, mpirun, Ray and srun put it.
+_SPEAKER = re.compile(
+    r"(?:\[rank(?P<rank>\d{1,7})\]: ?|\[[a-z_]+\d+\]:|\[\d+,\d+\]<std(?:out|err)>: ?|\(\w[^()]{0,80}pid=[^()]{1,80}\) "
+    r"| {0,3}\d{1,5}: )*"
+)
+_BAR = re.compile(r".{0,200}\d+/\d+ \[[\d:]+<[^\]]{0,200}\](?=\S)")  # Another's line may start where it ends.
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\)")
+_CHAINED = re.compile(r"The above exception was the direct cause|During handling of the above exception")
+_NAME = re.compile(r"[A-Za-z_][\w.]*(?:\([\w.]+\))?(?:: |:?$)")
+_EXCEPTION = re.compile(r"(?:[A-Za-z_][\w.]*)?[A-Za-z](?:Error|Exception)(?:\([\w.]+\))?(?:: |:?$)")
+_ABORT = re.compile(r" *what\(\): +|Fatal Python error: ")
+_USAGE = re.compile(r"(?:[\w./-]+: )?error: |\S*python[\d.]*: can't open file ")
+# A logger's level, after no more than its time and name, or a tool that has no logger.
+_COMPLAINT = re.compile(
+    r"[^'\"{]{0,80}?(?:\b(?:ERROR|CRITICAL|FATAL)\b|\bNCCL WARN |NVRM: |amdgpu\b|\[Rank \d+\] Watchdog)"
+    r"|\[?[EF]\d{3,4} |\[[EF] |(?:[Ff]atal|Error|Last error)\b|(?:CUDA|Cuda|HIP|NCCL) (?:error|failure)|E[A-Z]\d{4}\b"
+    r"|(?:\S*/)?(?:ba)?sh: |\S+\.sh: |\S+: error while loading|\S*python[\d.]*: |exec \S+: |Killed$|Segmentation fault"
+    r"|Illegal instruction|Unexpected bus error|HW Exception|Memory access fault|Unable to determine the device|Xid\b"
+    r"|:0:rocdevice|socket\w+: |NET/|slurmstepd: "
+    r"|(?:\[[ \d.]+\] )?(?:Memory cgroup out|Out) of memory: "
+)
+_WARNING = re.compile(
+    r"[^'\"{]{0,80}?(?:\bWARNING\b|Warning: |(?<!NCCL )\bWARN\b)|\[?W\d{3,4} |Exception ignored"
+)
+_HANDLED = re.compile(
+    r"(?i)\b(?:retrying|will retry|trying again|falling back|ignoring|skipping|recovered)\b"
+)
+_STEP = re.compile(
+    r"(?i)\b(?:global_)?(?:step|iter|iteration)\b[\"']?[ :=]+(\d+)|\b(\d+)/\d+ \[[\d:]+<|(\bloss[\"']?[ :=]+['\"]?\d[\d.]*)"
+)
+_FINISHED = re.compile(r"\{'train_runtime': |Training completed\b")
+_EXIT = re.compile(
+    r"failed \(exitcode: (?P<torchrun>-?\d+)\) local_rank: .*|exits with return code = (?P<deepspeed>-?\d+)"
+    r"|exited on signal (?P<signal>\d+)|^error: (?:Rank \d+ ended|\S+ exited) with code (?P<ours>-?\d+)\."
+)
+_ROOT_RANK = re.compile(r" +rank +: (\d{1,7}) \(local_rank")
+
+
+@dataclass
+class Error:
+    chain: list[str]  # One line, or the exceptions that led to each other.
+    rank: int | None
+    is_exception: bool  # As opposed to a logged complaint, which counts only if it is a known one.
+    is_fatal: bool  # It is printed as a dying process prints it.
+    steps_after: int = 0
+
+
+@dataclass
+class Exit:
+    """A launcher's word on the first of its processes to fail."""
+
+    line: str
+    code: int
+    rank: int | None = None
+    steps_after: int = 0
+
+
+@dataclass
+class _Speaker:
+    tracebacks: int = 0  # Begun and not yet ended. Ranks without a prefix write into each other's.
+    is_excused: bool = False
+    is_chained: bool = False
+    previous: str = ""
+    last: Error | None = None
+
+
+@dataclass
+class _Reader:
+    errors: deque[tuple[int, Error]] = field(default_factory=lambda: deque(maxlen=_MOST_ERRORS))
+    exits: deque[tuple[int, Exit]] = field(default_factory=lambda: deque(maxlen=_MOST_ERRORS))
+    speakers: dict[str, _Speaker] = field(default_factory=dict)
+    recent_steps: deque[str] = field(default_factory=lambda: deque(maxlen=4))
+    steps: int = 0
+    in_root_cause: bool = False
+    repeats: int = 0
+
+    def read(self, line: str) -> None:
+        if self.repeats:
+            self.repeats -= 1
+            return
+        if self.speakers and line.endswith("Its last lines tell why."):
+            self.repeats = REPEATED_LINES
+        if bar := _BAR.match(line):
+            self._note_progress(bar[0])
+            line = line[bar.end() :]
+        prefix = _SPEAKER.match(line)
+        assert prefix
+        if not (text := line[prefix.end() :].rstrip()):
+            return
+        speaker = self.speakers.setdefault(prefix[0].strip(), _Speaker())
+        rank = int(prefix["rank"]) if prefix["rank"] else None
+        if not self._note_exit(text):
+            self._hear(speaker, text, rank)
+        speaker.previous = text
+
+    def _hear(self, speaker: _Speaker, text: str, rank: int | None) -> None:
+        if _TRACEBACK.search(text):
+            if not speaker.is_chained:
+                speaker.is_excused = _is_excuse(text) or _is_excuse(speaker.previous)
+            speaker.tracebacks += 1
+        elif _CHAINED.match(text):
+            speaker.is_chained = True
+        elif abort := _ABORT.match(text):
+            self._add(speaker, Error([text[abort.end() :]], rank, is_exception=True, is_fatal=True))
+        elif speaker.tracebacks and _ends_traceback(text, speaker.previous):
+            speaker.tracebacks -= 1
+            if speaker.is_chained and speaker.last:
+                speaker.last.chain.append(text)
+            elif speaker.is_excused:
+                speaker.last = None
+            else:
+                self._add(speaker, Error([text], rank, is_exception=True, is_fatal=True))
+            speaker.is_chained = False
+        elif _EXCEPTION.match(text) or _USAGE.match(text):
+            line = text[len("error: ") :] if text.startswith("error: ") else text
+            self._add(speaker, Error([line], rank, is_exception=True, is_fatal=rank is not None))
+        elif _HANDLED.search(text):
+            if self.errors and speaker.last is self.errors[-1][1] and speaker.previous in speaker.last.chain:
+                self.errors.pop()
+        elif speaker.previous == "Last error:" or (_COMPLAINT.match(text) and not _WARNING.match(text)):
+            is_fatal = speaker.previous == "Last error:"  # NCCL's exception goes on.
+            self._add(speaker, Error([text], rank, is_exception=False, is_fatal=is_fatal))
+        elif not text.startswith("  ") or not speaker.tracebacks:
+            self._note_progress(text)
+
+    def _add(self, speaker: _Speaker, error: Error) -> None:
+        speaker.last = error
+        self.errors.append((self.steps, error))
+
+    def _note_progress(self, text: str) -> None:
+        """Many ranks may print the same step, and a bar draws it again and again."""
+        if _FINISHED.search(text):
+            self.steps += _MOST_ERRORS
+        elif (step := _STEP.search(text)) and (key := step[1] or step[2] or step[3]) not in self.recent_steps:
+            self.recent_steps.append(key)
+            self.steps += 1
+
+    def _note_exit(self, text: str) -> bool:
+        if text.startswith("Root Cause (first observed failure)"):
+            self.in_root_cause = True
+        elif self.in_root_cause and (rank := _ROOT_RANK.match(text)):
+            self.in_root_cause = False
+            if self.exits:
+                self.exits[-1][1].rank = int(rank[1])
+        elif ("exit" in text or text.startswith("error: ")) and (found := _EXIT.search(text)):
+            if found["ours"] and self.exits and self.exits[-1][0] == self.steps:
+                return True  # torchrun has just said the same.
+            code = -int(found["signal"]) if found["signal"] else int(found[found.lastindex or 0])
+            self.exits.append((self.steps, Exit(found[0] if found["torchrun"] else text, code)))
+        else:
+            return False
+        return True
+
+
+def read_errors(lines: Iterable[str]) -> tuple[list[Error], list[Exit]]:
+    reader = _Reader()
+    for line in lines:
+        for drawing in _COLOUR.sub("", line).split("\r"):
+            reader.read(drawing[:_LONGEST_LINE])
+    for steps, error in reader.errors:
+        error.steps_after = reader.steps - steps
+    for steps, each in reader.exits:
+        each.steps_after = reader.steps - steps
+    return [error for _, error in reader.errors], [each for _, each in reader.exits]
+
+
+def _ends_traceback(text: str, previous: str) -> bool:
+    return bool(_EXCEPTION.match(text) or (previous.startswith("  ") and _NAME.match(text)))
+
+
+def _is_excuse(text: str) -> bool:
+    """Whether it announces the traceback of an error that the program has caught."""
+    return text.startswith("Exception ignored") or bool(_HANDLED.search(text) and not _STEP.search(text))
