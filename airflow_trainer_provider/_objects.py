@@ -31,7 +31,7 @@ _FRACTION = re.compile(r"mem|(?<!neuron)core|percent|ratio", re.IGNORECASE)
 def dig(value: Any, *path: str, default: Any = None) -> Any:
     """The value at `path`, or `default` where any part of it is absent or null."""
     for key in path:
-        if not isinstance(value, Mapping):
+        if type(value) is not dict and not isinstance(value, Mapping):  # The first test is ten times as fast.
             return default
         value = value.get(key)
     return default if value is None else value
@@ -42,7 +42,10 @@ def name_of(obj: Object) -> str:
 
 
 def labels_of(obj: Object) -> dict[str, str]:
-    return dig(obj, "metadata", "labels", default={})
+    try:  # Without `dig`, as it is called several times for each pod of each look at a job.
+        return obj["metadata"]["labels"] or {}
+    except (KeyError, TypeError):
+        return {}
 
 
 def annotations_of(obj: Object) -> dict[str, str]:

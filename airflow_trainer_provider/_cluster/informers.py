@@ -29,6 +29,10 @@ _LOCAL_POLL_SECONDS = 0.25
 _POSITION_SECONDS = 30.0
 _POSITION_PAGE = 1000
 _MOST_GLIMPSES = 256
+# A large job's pods change together, and each look costs by their number. So one look serves many changes.
+_CROWD = 16
+_CROWD_SECONDS_EACH = 0.002
+_LONGEST_CROWD_SECONDS = 1.0
 
 DENIALS = (*HIDDEN, UnauthorizedError)
 
@@ -72,6 +76,7 @@ class Informer(Feed):
         self._api, self._resource, self._namespace, self._label = api, resource, namespace, label
         self._objects: dict[str, dict[str, Object]] = {}
         self._departed: dict[str, Object] = {}
+        self._gathering: set[str] = set()  # Keys with changes that are yet to be announced.
         self._version = ""
         self.listed = False
         self.error: Exception | None = None  # Why its copy is stale or empty.
@@ -162,6 +167,15 @@ class Informer(Feed):
         if self._resource == PODS and key in self.listeners and in_trouble(obj):
             for listener in self.listeners[key]:
                 listener.glimpses.append(obj)
+        if len(group) < _CROWD:
+            self._notify([key])
+        elif key in self.listeners and key not in self._gathering:
+            self._gathering.add(key)
+            delay = min(len(group) * _CROWD_SECONDS_EACH, _LONGEST_CROWD_SECONDS)
+            asyncio.get_running_loop().call_later(delay, self._announce, key)
+
+    def _announce(self, key: str) -> None:
+        self._gathering.remove(key)
         self._notify([key])
 
     def _key(self, obj: Object) -> str:

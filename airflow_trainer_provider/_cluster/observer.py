@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, cast
 from airflow_trainer_provider._cluster.api import HIDDEN, Api
 from airflow_trainer_provider._cluster.informers import Feed, Informer, Listener, QueuePositions
 from airflow_trainer_provider._cluster.jobs import JobRef, Source, sources_of
+from airflow_trainer_provider._lifecycle.pods import Roster
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot, gather
 from airflow_trainer_provider._objects import Object
 
@@ -77,6 +78,7 @@ class JobWatch:
         self.changed = Listener()
         self._observer, self._ref = observer, ref
         self._jobs = observer.informer(ref.namespace, Source(ref.resource, "", ref.name))
+        self._roster = Roster()
         self._parts: list[tuple[Source, Informer]] = []
         self._queue: tuple[QueuePositions, str] | None = None
         self._listening: set[tuple[Feed, str]] = set()
@@ -108,7 +110,7 @@ class JobWatch:
             if not _blind(informer)
             for obj in informer.objects(source.value)
         ]
-        return gather(job, [*parts, *events], unseen, self.changed.glimpses)
+        return gather(job, [*parts, *events], unseen, self.changed.glimpses, self._roster)
 
     def forget(self, snapshot: Snapshot | None) -> None:
         """Drop the glimpses that have been judged."""

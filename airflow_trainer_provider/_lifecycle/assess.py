@@ -1,5 +1,6 @@
 """From the objects as they are now to one JobState. The order in which they arrived plays no part."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from airflow_trainer_provider._lifecycle.fields import (
     quote,
 )
 from airflow_trainer_provider._lifecycle.kinds import Ending
-from airflow_trainer_provider._lifecycle.kinds.jobset import drain_restarts, group_of
+from airflow_trainer_provider._lifecycle.kinds.jobset import drain_restarts
 from airflow_trainer_provider._lifecycle.pod_progress import explain_progress, idle_since
 from airflow_trainer_provider._lifecycle.pods import (
     Pod,
@@ -31,7 +32,14 @@ from airflow_trainer_provider._lifecycle.pods import (
 )
 from airflow_trainer_provider._lifecycle.sidecars import Sidecars
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
-from airflow_trainer_provider._lifecycle.state import Explanation, Interruption, JobState, Phase, Reason
+from airflow_trainer_provider._lifecycle.state import (
+    Cause,
+    Explanation,
+    Interruption,
+    JobState,
+    Phase,
+    Reason,
+)
 from airflow_trainer_provider._objects import PRIORITY_LABEL, QUEUE_LABEL, dig, labels_of, name_of
 
 # Trainer also emits this, harmlessly, after any preemption: it counts only while the JobSet is out of step.
@@ -123,7 +131,7 @@ def _facts(snapshot: Snapshot, pods: Sequence[Pod]) -> JobState:
     admitted_at = changed_at(condition(workload, "Admitted")) or resumed_at
     if workload is None and not snapshot.kind.is_suspended(job):
         admitted_at = admitted_at or created_at(job)
-    launched_at = latest([admitted_at, resumed_at, *(created_at(pod.obj) for pod in pods)])
+    launched_at = latest([admitted_at, resumed_at, *(pod.created_at for pod in pods)])
     return JobState(
         kind=job["kind"],
         namespace=namespace_of(job),
@@ -140,10 +148,14 @@ def _facts(snapshot: Snapshot, pods: Sequence[Pod]) -> JobState:
         queued_at=queueing.evicted_at(workload) or (None if workload else suspended_at) or created_at(job),
         admitted_at=admitted_at,
         launched_at=launched_at,
-        setback=first_cause([*glimpsed(snapshot), *pods], stopped_too=False),
+        setback=_setback([*glimpsed(snapshot), *pods]),
         deserted_at=_deserted_at(snapshot, pods, launched_at),
         started_at=_started_at(snapshot, pods, admitted_at),
     )
+
+
+def _setback(pods: Sequence[Pod]) -> Cause | None:
+    return None if all(pod.is_well for pod in pods) else first_cause(pods, stopped_too=False)
 
 
 def _accelerators(pods: Sequence[Pod]) -> int:
@@ -156,10 +168,10 @@ def _started_at(snapshot: Snapshot, pods: Sequence[Pod], admitted_at: float | No
     """When the last rank first ran: until then the others only waited for it."""
     if not pods:
         return changed_at(condition(snapshot.workload, "PodsReady"))
-    by_rank: dict[int | None, float | None] = {}
+    by_rank: dict[int | None, float] = {}
     for pod in pods:
-        if pod.started_at and pod.started_at >= (admitted_at or 0):
-            by_rank[pod.rank] = earliest([by_rank.get(pod.rank), pod.started_at])
+        if pod.started_at and (admitted_at or 0) <= pod.started_at < by_rank.get(pod.rank, math.inf):
+            by_rank[pod.rank] = pod.started_at
     is_gang = snapshot.kind.judged_by_pods and snapshot.kind.quorum(snapshot.job) is None
     return latest(by_rank.values()) if is_gang else earliest(by_rank.values())
 
@@ -168,11 +180,11 @@ def _deserted_at(snapshot: Snapshot, pods: Sequence[Pod], launched_at: float | N
     """When a rank last exited with 0 before the newest pod came, where ranks work together."""
     if snapshot.kind.name == "Job" or snapshot.kind.quorum(snapshot.job) is not None:
         return None
-    newest = {group_of(pod.obj) for pod in pods if created_at(pod.obj) == launched_at}
+    newest = {pod.group for pod in pods if pod.created_at == launched_at}
     return latest(
         at
         for pod in pods
-        if pod.phase == "Succeeded" and not is_deleting(pod.obj) and group_of(pod.obj) in newest
+        if pod.phase == "Succeeded" and not is_deleting(pod.obj) and pod.group in newest
         if (at := pod.finished_at) and at <= (launched_at or 0)
     )
 
@@ -189,7 +201,7 @@ def _interruption(snapshot: Snapshot, pods: Sequence[Pod], launched_at: float | 
             return pod.rank == 0
         # An MPI job's nodes are deleted in the ordinary course of things, once its launcher is done.
         return cut.evicted or not any(
-            group_of(leader.obj) == "launcher" and not cut.spoils(leader.finished_at) and leader.finished_at
+            leader.group == "launcher" and not cut.spoils(leader.finished_at) and leader.finished_at
             for leader in leaders
         )
 

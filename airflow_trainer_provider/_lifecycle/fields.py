@@ -2,16 +2,22 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from airflow_trainer_provider._objects import Object, dig, labels_of
 
 
 def moment(text: Any) -> float | None:
+    return _parsed(text) if isinstance(text, str) else None
+
+
+@lru_cache(maxsize=4096)  # Each look at a job reads the same few times.
+def _parsed(text: str) -> float | None:
     try:
         parsed = datetime.fromisoformat(text)
         return (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()
-    except (TypeError, ValueError):
+    except ValueError:
         return None
 
 
@@ -49,8 +55,11 @@ def each_at(value: Any, path: str) -> list[Any]:
 
 
 def number_label(obj: Object, label: str) -> int:
-    value = labels_of(obj).get(label, "")
-    return int(value) if value.isdecimal() else 0
+    return whole(labels_of(obj).get(label))
+
+
+def whole(text: str | None) -> int:
+    return int(text) if text and text.isdecimal() else 0
 
 
 def condition(obj: Object | None, name: str, status: str = "True") -> Object:

@@ -12,7 +12,6 @@ from airflow_trainer_provider._lifecycle.fields import (
     quote,
     uid_of,
 )
-from airflow_trainer_provider._lifecycle.kinds.jobset import group_of
 from airflow_trainer_provider._lifecycle.pods import Pod
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import Explanation, Phase, Reason
@@ -39,7 +38,8 @@ def explain_progress(
         return _from_status_alone(snapshot, launched_at)
     kind, job = snapshot.kind, snapshot.job
     live = [pod for pod in pods if pod.is_live]
-    crashes = [found for pod in live if (found := _crash_loop(pod))]
+    unwell = [pod for pod in live if not pod.is_well]
+    crashes = [found for pod in unwell if (found := _crash_loop(pod))]
     running = [pod for pod in live if pod.phase != "Pending"]
 
     if kind.judged_by_pods:
@@ -54,8 +54,8 @@ def explain_progress(
     if lost:
         return lost
 
-    obstacles = [found for pod in live if (found := _cannot_start(pod, snapshot))]
-    obstacles += crashes + [found for pod in live if (found := _unschedulable(pod))]
+    obstacles = [found for pod in unwell if (found := _cannot_start(pod, snapshot))]
+    obstacles += crashes + [found for pod in unwell if (found := _unschedulable(pod))]
     if obstacles:
         return obstacles[0]
     if stopping := departures.stopping():
@@ -74,13 +74,15 @@ def explain_progress(
     if len(running) < len(live) or len(running) + len(ended) < expected:
         return Explanation(Phase.STARTING, None, "is starting its pods.")
     if all(pod.rank is None for pod in running):
-        return Explanation(Phase.RUNNING, None, f"is running its {group_of(running[0].obj)}.")
+        return Explanation(Phase.RUNNING, None, f"is running its {running[0].group}.")
     return _running(running)
 
 
 def _running(pods: Sequence[Pod]) -> Explanation:
     """Where any of a pod's containers may be the one that does the work, all have to be waited for."""
     for pod in pods:
+        if pod.is_well:
+            continue
         left = [each["name"] for each in pod.containers if not dig(each, "state", "terminated")]
         if 0 < len(left) < len(pod.containers):
             text = (

@@ -2,9 +2,11 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 from airflow_trainer_provider._lifecycle.fields import (
     changed_at,
@@ -19,9 +21,11 @@ from airflow_trainer_provider._lifecycle.fields import (
     uid_of,
 )
 from airflow_trainer_provider._lifecycle.kinds.jobset import ATTEMPT_LABEL, group_of
-from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import Interruption
 from airflow_trainer_provider._objects import Object, dig, is_accelerator, name_of
+
+if TYPE_CHECKING:
+    from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 
 RESULT_LIMIT = 4096  # Bytes. The kubelet cuts a termination message here.
 
@@ -49,67 +53,100 @@ class TerminationMessage:
 
 @dataclass(frozen=True)
 class Pod:
+    """One version of a pod. All is worked out once, as a look at a large job mostly finds the same ones again."""
+
     obj: Object
     rank: int | None
 
     def __str__(self) -> str:
         return f"pod {self.name}" if self.rank is None else f"pod {self.name} (rank {self.rank})"
 
-    @property
+    @cached_property
     def name(self) -> str:
         return name_of(self.obj)
 
-    @property
+    @cached_property
+    def generation(self) -> int:
+        return number_label(self.obj, ATTEMPT_LABEL)
+
+    @cached_property
+    def created_at(self) -> float | None:
+        return created_at(self.obj)
+
+    @cached_property
+    def order(self) -> tuple[bool, int, float, str]:
+        return self.rank is not None, self.rank or 0, self.created_at or 0, self.name
+
+    @cached_property
     def phase(self) -> str:
         return dig(self.obj, "status", "phase", default="Pending")
 
-    @property
+    @cached_property
     def init_containers(self) -> list[Object]:
         return dig(self.obj, "status", "initContainerStatuses", default=[])
 
-    @property
+    @cached_property
     def containers(self) -> list[Object]:
         return dig(self.obj, "status", "containerStatuses", default=[])
 
-    @property
+    @cached_property
     def is_live(self) -> bool:
         return holds_resources(self.obj) and not is_deleting(self.obj) and not self.is_lost
 
-    @property
+    @cached_property
+    def is_well(self) -> bool:
+        """Whether it runs, and nothing has ever gone wrong with it."""
+        containers = self.init_containers + self.containers
+        return (
+            self.is_live
+            and self.phase == "Running"
+            and all(dig(each, "state", "running") is not None for each in self.containers)
+            and not any(each.get("restartCount") or each.get("lastState") for each in containers)
+            and not any(
+                dig(each, "state", "waiting") or dig(each, "state", "terminated", "exitCode")
+                for each in containers
+            )
+        )
+
+    @cached_property
     def is_stopping(self) -> bool:
         return holds_resources(self.obj) and is_deleting(self.obj) and not self.is_lost
 
-    @property
+    @cached_property
     def is_lost(self) -> bool:
         return is_lost(self.obj)
 
-    @property
+    @cached_property
+    def group(self) -> str:
+        return group_of(self.obj)
+
+    @cached_property
     def place(self) -> tuple[str, int | None]:
         """What it shares with a pod that replaces it."""
-        return group_of(self.obj), self.rank
+        return self.group, self.rank
 
-    @property
+    @cached_property
     def node(self) -> str | None:
         return dig(self.obj, "spec", "nodeName")
 
-    @property
+    @cached_property
     def accelerators(self) -> int:
         # The API server refuses a request for a device that has no equal limit.
         limits = each_at(self.obj, "spec.containers.resources.limits")
         counts = (str(count) for each in limits for name, count in each.items() if is_accelerator(name))
         return sum(int(count) for count in counts if count.isdecimal())
 
-    @property
+    @cached_property
     def grace(self) -> int:
         """The seconds that it was given to stop."""
         return dig(self.obj, "metadata", "deletionGracePeriodSeconds", default=0)
 
-    @property
+    @cached_property
     def killed_at(self) -> float | None:
         """When they end."""
         return moment(dig(self.obj, "metadata", "deletionTimestamp"))
 
-    @property
+    @cached_property
     def started_at(self) -> float | None:
         if self.phase == "Pending":
             return None
@@ -118,16 +155,16 @@ class Pod:
         if started and not any(each.get("restartCount") for each in self.containers):
             return started
         accepted = moment(dig(self.obj, "status", "startTime"))
-        return accepted or changed_at(condition(self.obj, "PodScheduled")) or created_at(self.obj)
+        return accepted or changed_at(condition(self.obj, "PodScheduled")) or self.created_at
 
-    @property
+    @cached_property
     def finished_at(self) -> float | None:
         if holds_resources(self.obj):
             return None
         everything = self.init_containers + self.containers
         return latest(moment(dig(each, "state", "terminated", "finishedAt")) for each in everything)
 
-    @property
+    @cached_property
     def interruption(self) -> Interruption | None:
         """Set if it was told to stop before it had finished."""
         if disruption := condition(self.obj, "DisruptionTarget"):
@@ -167,37 +204,52 @@ def in_trouble(pod: Object) -> bool:
     return any(code for end in ends for code in each_at(pod, f"status.containerStatuses.{end}"))
 
 
-def ranked(snapshot: Snapshot) -> list[Pod]:
+class Roster:
+    """Keeps a job's `Pod`s from one look to the next. A watch replaces an object, and never changes one."""
+
+    def __init__(self) -> None:
+        self._objects: Sequence[Object] | None = None
+        self._pods: list[Pod] = []
+
+    def ranked(self, snapshot: "Snapshot") -> Sequence[Pod]:
+        if snapshot.pods is not self._objects:
+            known = {id(pod.obj): pod for pod in self._pods}
+            ranks = snapshot.kind.ranks(snapshot.job, snapshot.any_jobset, snapshot.pods)
+            pods = [
+                pod if (pod := known.get(id(obj))) and pod.rank == rank else Pod(obj, rank)
+                for obj, rank in zip(snapshot.pods, ranks, strict=True)
+            ]
+            self._objects, self._pods = snapshot.pods, sorted(pods, key=attrgetter("order"))
+        return self._pods
+
+
+def ranked(snapshot: "Snapshot") -> Sequence[Pod]:
     """Every pod, initializers first and then by rank and age."""
-    ranks = snapshot.kind.ranks(snapshot.job, snapshot.any_jobset, snapshot.pods)
-    pods = [Pod(obj, rank) for obj, rank in zip(snapshot.pods, ranks, strict=True)]
-    return sorted(
-        pods, key=lambda pod: (pod.rank is not None, pod.rank or 0, created_at(pod.obj) or 0, pod.name)
-    )
+    return snapshot.roster.ranked(snapshot)
 
 
-def generation(snapshot: Snapshot) -> int:
+def generation(snapshot: "Snapshot") -> int:
     restarts = dig(snapshot.any_jobset, "status", "restarts", default=0)
-    return max([restarts, *(number_label(pod, ATTEMPT_LABEL) for pod in snapshot.pods)])
+    return max([restarts, *(pod.generation for pod in ranked(snapshot))])
 
 
-def current(snapshot: Snapshot) -> list[Pod]:
+def current(snapshot: "Snapshot") -> list[Pod]:
     """The pods that no restart of the JobSet has superseded."""
-    attempt = generation(snapshot)
-    return [pod for pod in ranked(snapshot) if number_label(pod.obj, ATTEMPT_LABEL) == attempt]
+    newest = generation(snapshot)
+    return [pod for pod in ranked(snapshot) if pod.generation == newest]
 
 
-def glimpsed(snapshot: Snapshot) -> list[Pod]:
-    return ranked(replace(snapshot, pods=snapshot.glimpses)) if snapshot.glimpses else []
+def glimpsed(snapshot: "Snapshot") -> Sequence[Pod]:
+    return ranked(replace(snapshot, pods=snapshot.glimpses, roster=Roster()))
 
 
-def log_sources(snapshot: Snapshot, ranks: Collection[int] | None) -> list[LogSource]:
+def log_sources(snapshot: "Snapshot", ranks: Collection[int] | None) -> list[LogSource]:
     """The containers that have a log, in the order that they ran. Initializers are always among them."""
     sources = []
-    for pod in sorted(ranked(snapshot), key=lambda pod: number_label(pod.obj, ATTEMPT_LABEL)):
+    for pod in sorted(ranked(snapshot), key=attrgetter("generation")):
         if ranks is not None and pod.rank is not None and pod.rank not in ranks:
             continue
-        who = group_of(pod.obj) if pod.rank is None else f"rank {pod.rank}"
+        who = pod.group if pod.rank is None else f"rank {pod.rank}"
         for container in pod.init_containers + pod.containers:
             running = dig(container, "state", "running") is not None
             if running or any(dig(container, key, "terminated") for key in ("state", "lastState")):

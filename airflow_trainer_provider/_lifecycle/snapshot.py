@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from airflow_trainer_provider._lifecycle.fields import (
@@ -11,11 +12,13 @@ from airflow_trainer_provider._lifecycle.fields import (
     each_at,
     is_deleting,
     last_seen_at,
+    moment,
     namespace_of,
     uid_of,
 )
 from airflow_trainer_provider._lifecycle.kinds import KINDS, Kind
 from airflow_trainer_provider._lifecycle.kinds.jobset import UID_LABEL
+from airflow_trainer_provider._lifecycle.pods import Roster
 from airflow_trainer_provider._objects import (
     JOB_UID_LABEL,
     PREFIX,
@@ -37,6 +40,7 @@ class Snapshot:
     events: Sequence[Object] = ()
     unseen: frozenset[str] = frozenset()  # Kinds that could not be read, whose absence so proves nothing.
     glimpses: Sequence[Object] = ()  # Pods in trouble, as a watch showed them since the last look.
+    roster: Roster = field(default_factory=Roster, compare=False, repr=False)
 
     @property
     def kind(self) -> Kind:
@@ -75,59 +79,82 @@ def gather(
     objects: Iterable[Object],
     unseen: frozenset[str] = frozenset(),
     glimpses: Iterable[Object] = (),
+    roster: Roster | None = None,
 ) -> Snapshot:
     """Pick what belongs to `job`, leaving what an earlier job of the same name left behind."""
-    kind, name, born = KINDS[job["kind"]], name_of(job), created_at(job) or 0
-    selectors = kind.pod_selectors(job).items()
+    kind, family = KINDS[job["kind"]], _Family(job)
     by_kind: dict[str, list[Object]] = defaultdict(list)
     for obj in objects:
-        if namespace_of(obj) == namespace_of(job):
-            by_kind[obj.get("kind", "")].append(obj)
+        by_kind[obj.get("kind", "")].append(obj)
 
-    strangers: set[str] = set()
-
-    def ours(candidates: Iterable[Object]) -> list[Object]:
-        kept = []
-        for obj in candidates:
-            owners = dig(obj, "metadata", "ownerReferences", default=())
-            if (created_at(obj) or born) < born or any(
-                owner.get("uid") in strangers
-                or (owner.get("kind") == kind.name and owner.get("uid") != uid_of(job))
-                for owner in owners
-            ):
-                strangers.add(uid_of(obj))
-            else:
-                kept.append(obj)
-        return sorted(kept, key=lambda obj: (created_at(obj) or 0, name_of(obj)))
-
-    jobsets = ours(o for o in by_kind["JobSet"] if "JobSet" in kind.children and name_of(o) == name)
-    jobset = jobsets[-1] if jobsets else None
+    namesakes = [
+        obj for obj in by_kind["JobSet"] if "JobSet" in kind.children and name_of(obj) == name_of(job)
+    ]
+    jobset = next(reversed(family.members(namesakes)), None)
     jobset_uid = uid_of(job if kind.name == "JobSet" else jobset)
+    selectors = kind.pod_selectors(job).items()
 
-    def is_labelled(obj: Object) -> bool:
-        labels = labels_of(obj)
-        of_this_jobset = not jobset_uid or labels.get(UID_LABEL, jobset_uid) == jobset_uid
-        return of_this_jobset and any(labels.get(key) == value for key, value in selectors)
+    def labelled(candidates: Iterable[Object]) -> tuple[Object, ...]:
+        return family.members(
+            obj
+            for obj in candidates
+            if not (labels := labels_of(obj)).items().isdisjoint(selectors)
+            and (not jobset_uid or labels.get(UID_LABEL, jobset_uid) == jobset_uid)
+        )
 
-    jobs = ours(filter(is_labelled, by_kind["Job"])) if "Job" in kind.children else []
-    pods = ours(filter(is_labelled, by_kind["Pod"]))
-    glimpsed = tuple(ours(filter(is_labelled, glimpses)))
+    jobs = labelled(by_kind["Job"]) if "Job" in kind.children else ()
+    pods, glimpsed = labelled(by_kind["Pod"]), labelled(glimpses)
     workload = max(
-        (obj for obj in by_kind["Workload"] if labels_of(obj).get(JOB_UID_LABEL) == uid_of(job)),
+        (
+            obj
+            for obj in by_kind["Workload"]
+            if labels_of(obj).get(JOB_UID_LABEL) == uid_of(job) and namespace_of(obj) == namespace_of(job)
+        ),
         key=lambda obj: (not is_deleting(obj), not condition(obj, "Finished"), created_at(obj) or 0),
         default=None,
     )
-
-    # A pod names its Job, so that Job's events are found even where Jobs cannot be read.
-    uids = {uid_of(obj) for obj in (job, workload, jobset, *jobs, *pods)}
-    uids |= {
-        owner.get("uid") for pod in pods for owner in dig(pod, "metadata", "ownerReferences", default=())
-    }
-    uids.discard("")
-    events = [event for event in by_kind["Event"] if dig(event, "involvedObject", "uid", default="") in uids]
+    events = _about(by_kind["Event"], [job, workload, jobset, *jobs], pods)
     return Snapshot(
-        job, workload, jobset, tuple(jobs), tuple(pods), tuple(events), frozenset(unseen), glimpsed
+        job, workload, jobset, jobs, pods, events, frozenset(unseen), glimpsed, roster or Roster()
     )
+
+
+class _Family:
+    """Tells a job's descendants from a namesake's. It must be shown owners before what they own."""
+
+    def __init__(self, job: Object) -> None:
+        self._kind, self._uid, self._namespace = job["kind"], uid_of(job), namespace_of(job)
+        self._born = created_at(job) or 0
+        self._strangers: set[str] = set()
+
+    def members(self, candidates: Iterable[Object]) -> tuple[Object, ...]:
+        """Oldest first."""
+        kept = []
+        for obj in candidates:
+            metadata = obj.get("metadata") or {}
+            if (metadata.get("namespace") or "") != self._namespace:
+                continue
+            created = moment(metadata.get("creationTimestamp")) or 0
+            if 0 < created < self._born or any(map(self._is_stranger, metadata.get("ownerReferences") or ())):
+                self._strangers.add(uid_of(obj))
+            else:
+                kept.append((created, str(metadata.get("name") or ""), obj))
+        return tuple(map(itemgetter(2), sorted(kept, key=itemgetter(0, 1))))
+
+    def _is_stranger(self, owner: Object) -> bool:
+        uid = owner.get("uid")
+        return uid in self._strangers or (owner.get("kind") == self._kind and uid != self._uid)
+
+
+def _about(
+    events: Sequence[Object], others: Sequence[Object | None], pods: Sequence[Object]
+) -> tuple[Object, ...]:
+    if not events:
+        return ()
+    # A pod names its Job, so that Job's events are found even where Jobs cannot be read.
+    owners = (owner for pod in pods for owner in dig(pod, "metadata", "ownerReferences", default=()))
+    uids = {*map(uid_of, [*others, *pods]), *(owner.get("uid") for owner in owners)} - {""}
+    return tuple(event for event in events if dig(event, "involvedObject", "uid", default="") in uids)
 
 
 def _under(prefix: str, names: str) -> list[str]:

@@ -1,10 +1,10 @@
 """jobset.x-k8s.io JobSet."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from airflow_trainer_provider._lifecycle.fields import number_label
+from airflow_trainer_provider._lifecycle.fields import whole
 from airflow_trainer_provider._lifecycle.kinds.base import Kind
 from airflow_trainer_provider._lifecycle.kinds.job import INDEX_LABEL, pods_wanted
 from airflow_trainer_provider._objects import Object, dig, labels_of
@@ -33,18 +33,26 @@ def drain_restarts(jobset: Object | None) -> int:
     return max(0, restarts - dig(jobset, "status", "restartsCountTowardsMax", default=0))
 
 
-def _shapes(jobset: Object | None, pods: Sequence[Object]) -> dict[str, tuple[int, int]]:
+def _seat(pod: Object) -> tuple[str, int, int]:
+    """Its replicated job, which of that one's Jobs it is in, and its index there."""
+    labels = labels_of(pod)
+    return (
+        labels.get(_GROUP_LABEL, "node"),
+        whole(labels.get(_JOB_INDEX_LABEL)),
+        whole(labels.get(INDEX_LABEL)),
+    )
+
+
+def _shapes(jobset: Object | None, seats: Iterable[tuple[str, int, int]]) -> dict[str, tuple[int, int]]:
     """Each replicated job's Jobs and pods per Job, guessed from the pods where the JobSet is not at hand."""
     shapes: dict[str, tuple[int, int]] = {}
     for group in dig(jobset, "spec", "replicatedJobs", default=()):
         size = dig(group, "template", "spec", "completions", default=1)
         shapes[group["name"]] = dig(group, "replicas", default=1), size
-    for pod in sorted(pods, key=group_of):
-        replicas, size = shapes.get(group_of(pod), (1, 1))
-        shapes[group_of(pod)] = (
-            max(replicas, number_label(pod, _JOB_INDEX_LABEL) + 1),
-            max(size, number_label(pod, INDEX_LABEL) + 1),
-        )
+    for name, replica, index in sorted(seats):
+        replicas, size = shapes.setdefault(name, (1, 1))
+        if replica >= replicas or index >= size:
+            shapes[name] = max(replicas, replica + 1), max(size, index + 1)
     return shapes
 
 
@@ -89,7 +97,7 @@ class JobSet(Kind):
 
     def is_done(self, job: Object, jobset: Object | None, succeeded: Sequence[Object]) -> bool:
         policy = dig(jobset, "spec", "successPolicy", default={})
-        shapes, counts = _shapes(jobset, succeeded), Counter(map(group_of, succeeded))
+        shapes, counts = _shapes(jobset, map(_seat, succeeded)), Counter(map(group_of, succeeded))
         enough = any if policy.get("operator") == "Any" else all
         targets = policy.get("targetReplicatedJobs") or shapes
         return enough(
@@ -104,7 +112,8 @@ class JobSet(Kind):
         return sum(map(pods_wanted, jobs))
 
     def ranks(self, job: Object, jobset: Object | None, pods: Sequence[Object]) -> list[int | None]:
-        shapes, stages = _shapes(jobset, pods), _stages(jobset)
+        seats = [_seat(pod) for pod in pods]
+        shapes, stages = _shapes(jobset, seats), _stages(jobset)
         first_rank: dict[str, int] = {}
         totals: Counter[int] = Counter()  # Each stage has ranks of its own.
         # Under MPI the launcher prints for everyone, so it comes first.
@@ -112,11 +121,7 @@ class JobSet(Kind):
             if not group.endswith("initializer"):
                 first_rank[group] = totals[stages.get(group, 0)]
                 totals[stages.get(group, 0)] += shapes[group][0] * shapes[group][1]
-
-        def rank(pod: Object) -> int | None:
-            if (group := group_of(pod)) not in first_rank:
-                return None
-            before = number_label(pod, _JOB_INDEX_LABEL) * shapes[group][1]
-            return first_rank[group] + before + number_label(pod, INDEX_LABEL)
-
-        return [rank(pod) for pod in pods]
+        return [
+            first_rank[group] + replica * shapes[group][1] + index if group in first_rank else None
+            for group, replica, index in seats
+        ]
