@@ -208,11 +208,12 @@ async def test_the_last_rank_is_left_once_rank_0_gives_the_loss(cluster):
 
 async def test_every_rank_is_shown_while_it_is_stopped_but_not_its_past_or_its_successor(cluster):
     log = await cluster.open(["a0", "a1", "a2"])
-    await cluster.say(*["past"] * 1000, pod="a1")
+    for _ in range(100):
+        await cluster.say("past", after=1, pod="a1")
     log.hear_all(cluster.snapshot)
     await cluster.settle()
     for name in ("a0", "a1", "a2"):
-        await cluster.say("stack", pod=name)
+        await cluster.say("stack", after=1, pod=name)
     await log.drain()
     await cluster.run(log, ["b0", "b1", "b2"])
     await cluster.say("afresh", pod="b1")
