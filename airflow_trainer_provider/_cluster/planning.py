@@ -14,6 +14,7 @@ from airflow_trainer_provider._manifests.avoidance import avoiding, avoiding_by_
 from airflow_trainer_provider._manifests.configmaps import files_config_map
 from airflow_trainer_provider._manifests.dialects import NEWEST, Dialect, detect_dialect, translate
 from airflow_trainer_provider._manifests.options import JobOptions
+from airflow_trainer_provider._manifests.restarts import add_launcher, can_restart, restarting
 from airflow_trainer_provider._manifests.saving import allow_saving
 from airflow_trainer_provider._manifests.structure import RUNTIME_KINDS
 from airflow_trainer_provider._manifests.trainjob import RuntimeRef, build_trainjob, wanted_runtime
@@ -41,19 +42,27 @@ class JobPlan:
         return JobPlan(job, runtime, [*files, translate(runtime, self.dialect)], self.dialect)
 
 
-async def plan_trainjob(api: Api, namespace: str, options: JobOptions, documents: list[Object]) -> JobPlan:
+async def plan_trainjob(
+    api: Api, namespace: str, options: JobOptions, documents: list[Object], *, max_restarts: int = 0
+) -> JobPlan:
     dialect = await served_dialect(api)
     prerequisites = [files_config_map(options.files)] if options.files else []
+    restarts_in_place = False
     runtime = wanted_runtime(options, documents)
     if isinstance(runtime, RuntimeRef):
         runtime = await _find_runtime(api, namespace, runtime)
     else:
         runtime = await fit_to_namespace(api, namespace, runtime)
+        if restarts_in_place := max_restarts > 0 and can_restart(runtime):
+            runtime = restarting(runtime, max_restarts)
         prerequisites.append(checked(runtime, dialect))
     job = build_trainjob(options, documents, runtime)
     _warn(checks.enforce(job, runtime))
     _warn(allow_saving(job, runtime, dialect))
     _warn(await tolerations_at_risk(api, namespace, job, runtime))
+    # A job with files runs a step, which brings the launcher along.
+    if restarts_in_place and not options.files and (files := add_launcher(job)):
+        prerequisites.append(files_config_map(files))
     return JobPlan(translate(job, dialect), runtime, prerequisites, dialect)
 
 

@@ -32,10 +32,12 @@ def job_documents(documents: Sequence[Object], mapping: gpuctl.GpuctlMapping | N
     return gpuctl.convert(job, mapping) if job["kind"] == GPUCTL_KIND else [*others, job]
 
 
-async def plan_job(api: Api, namespace: str, options: JobOptions, documents: list[Object]) -> JobPlan:
+async def plan_job(
+    api: Api, namespace: str, options: JobOptions, documents: list[Object], *, max_restarts: int = 0
+) -> JobPlan:
     """Takes what `job_documents` gives."""
     if documents[-1]["kind"] == "TrainJob":
-        return await plan_trainjob(api, namespace, options, documents)
+        return await plan_trainjob(api, namespace, options, documents, max_restarts=max_restarts)
     job = build_workload(options, documents[-1])
     for warning in checks.enforce(job):
         log.warning("%s", warning)

@@ -64,10 +64,10 @@ def file_volumes(files: Mapping[str, bytes]) -> list[tuple[Object, Object]]:
 
 def checking(files: Mapping[str, bytes], command: Sequence[str] | None) -> Sequence[str] | None:
     """A Python command that first checks `files`, as their ConfigMap can be replaced while the job is queued."""
-    if not files or not command or command[0] != "python":
+    if not files or not command or command[0] not in ("python", "python3"):
         return command
     digests = [word for path in sorted(files) for word in (path, hashlib.sha256(files[path]).hexdigest())]
-    return ["python", "-c", _CHECK_AND_RUN, *digests, "--", *command[1:]]
+    return [command[0], "-c", _CHECK_AND_RUN, *digests, "--", *command[1:]]
 
 
 def _key(path: str) -> str:

@@ -75,4 +75,4 @@ class KueueJobOperator(JobOperator):
 
     async def _plan(self, api: Api, namespace: str) -> JobPlan:
         options = parse_options({argument: getattr(self, argument) for argument in _JOB_ARGUMENTS})
-        return await plan_job(api, namespace, options, self._documents())
+        return await plan_job(api, namespace, options, self._documents(), max_restarts=self.max_restarts)

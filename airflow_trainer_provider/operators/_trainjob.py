@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow_trainer_provider._cluster.api import Api
@@ -171,10 +172,11 @@ class TrainJobOperator(OwnCode):
         documents = documents_of(self.manifest)
         site = self._site_given()
         options = on_site(parse_options(self._job_options()), documents, site, self.pod_spec)
-        plan = await plan_trainjob(api, namespace, self._with_code(options), documents)
+        planning = partial(plan_trainjob, api, namespace, max_restarts=self.max_restarts)
+        plan = await planning(self._with_code(options), documents)
         if not self._is_unresolved():
             return plan
-        return await plan_trainjob(api, namespace, self._resolving(options, plan, site or Site()), [])
+        return await planning(self._resolving(options, plan, site or Site()), [])
 
     def _arguments(self) -> Object:
         return super()._arguments() | {"files": self._digest(self._own_files)}

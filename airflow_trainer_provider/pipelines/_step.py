@@ -244,7 +244,7 @@ class StepOperator(Checked, TakingTurns):
         own = {name: given.pop(name) for name in self.own_keywords if name in given}
         layers = {"env": self._generation(api.now())}, own, self._describe(request, one_node=one_node), given
         options = reduce(layered, map(parse_options, layers))
-        return await planning.plan_trainjob(api, namespace, options, [])
+        return await planning.plan_trainjob(api, namespace, options, [], max_restarts=self.max_restarts)
 
     def _generation(self, now: float) -> list[Object]:
         """What lets a step tell that a later job of its task, or a restart of its own, has taken its place."""

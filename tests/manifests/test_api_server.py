@@ -3,8 +3,9 @@
 import pytest
 
 from airflow_trainer_provider._cluster.api import ApiError, NotFoundError
+from airflow_trainer_provider._cluster.planning import JobPlan
 from airflow_trainer_provider._cluster.resources import BY_KIND
-from airflow_trainer_provider._manifests import offline, queues, trainjob
+from airflow_trainer_provider._manifests import offline, queues, restarts, trainjob
 from airflow_trainer_provider._manifests.configmaps import files_config_map
 from airflow_trainer_provider._manifests.dialects import Dialect, detect_dialect, translate
 from airflow_trainer_provider._manifests.loading import clean, parse_documents
@@ -92,6 +93,17 @@ def test_the_same_arguments_are_accepted_by_every_version(server, dialect):
     server.accept(files_config_map(options.files))
     server.accept(translate(runtime, dialect))
     server.accept(translate(trainjob.build_trainjob(options, [], runtime), dialect))
+
+
+def test_a_job_that_restarts_and_avoids_a_node_is_accepted_by_every_version(server, dialect):
+    options = parse_options(samples.EVERY_ARGUMENT | {"files": {}})
+    runtime = restarts.restarting(trainjob.wanted_runtime(options, []), 3)
+    made = trainjob.build_trainjob(options, [], runtime)
+    server.accept(files_config_map(restarts.add_launcher(made)))
+    plan = JobPlan(translate(made, dialect), runtime, [translate(runtime, dialect)], dialect).avoiding(
+        ["bad"]
+    )
+    assert "NotIn" in str([server.accept(obj) for obj in (*plan.prerequisites, plan.job)])
 
 
 def test_a_manifest_of_any_version_is_accepted_once_translated_and_only_then(server, dialect):
