@@ -59,6 +59,8 @@ def model_of(cls: type, beside: type | None = None) -> type[Arguments]:
     for name, each in declared(cls, beside).items():
         kinds = {get_origin(kind) or kind for kind in (each.type, *get_args(each.type))}
         extras: list[Any] = [Field(lt=2**31), OrText] if each.type is int else []
+        if each.type == int | str:  # A number stays one, though it came as text.
+            extras.append(OrText)
         if kinds & {dict, list}:
             extras.append(BeforeValidator(_from_json))
         if each.metadata["check"]:

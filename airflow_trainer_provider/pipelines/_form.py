@@ -23,6 +23,7 @@ from airflow_trainer_provider.pipelines._gate import Conditions
 from airflow_trainer_provider.pipelines._outlook import Overruling
 from airflow_trainer_provider.pipelines._release import Question
 from airflow_trainer_provider.pipelines._setup import MOST_ACCELERATORS, Setup, hardware_for
+from airflow_trainer_provider.pipelines._training import with_interval_as_text
 
 # Each argument, and the dataclass that declares it.
 _SECTIONS: dict[str, dict[str, type]] = {
@@ -85,7 +86,7 @@ def offer(dag: DAG, engine: Engine, given: Mapping[str, Any], *, without: Collec
     offered = dict(given)
     for section, names in _SECTIONS.items():
         if section == "Training" and engine is not SCRIPT:  # A script declares no options.
-            training = given["training"] or {}
+            training = with_interval_as_text(given["training"] or {})
             options = [name for name in declared(engine.options) if name not in declared(Options)] + [
                 "report_to"
             ]

@@ -15,6 +15,7 @@ from airflow_trainer_provider._steps.errors import BadInput
 from airflow_trainer_provider._steps.step import Holds, option
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines._checking import See, seen
+from airflow_trainer_provider.pipelines._training import with_interval_as_text
 
 MOST_ACCELERATORS = 1024
 
@@ -97,9 +98,9 @@ def read_training(engine: Engine, training: Any, see: See, setup: Setup | None =
             return {}
         if not isinstance(training or {}, Mapping):
             raise InvalidInputError('Invalid argument: training: must be a dict, such as {"epochs": 2}.')
-        given = dict(engine.options.spelt(training or {}))
+        given = dict(engine.options.spelt(with_interval_as_text(training or {})))
     else:
-        given = seen(engine.options.spelt(training), see)
+        given = seen(engine.options.spelt(with_interval_as_text(training)), see)
     options = read(engine.options, given)
     pending = {name for name, value in given.items() if value is PENDING} - {"chat_template"}
     if setup and setup.knows_devices and not pending:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 from airflow_trainer_provider.pipelines._checking import is_known_ahead
@@ -24,6 +25,19 @@ def stage_of(training: Any) -> Any:
         return None
     stage = known(training).get("stage") or "sft"
     return stage if is_known_ahead(stage) else None
+
+
+def with_interval_as_text(options: Any) -> Any:
+    """JSON has no timedelta. `options` are a training's, or a sweep's space with its lists of values."""
+
+    def spelt(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [spelt(each) for each in value]
+        return f"{value.total_seconds():.15g}s" if isinstance(value, timedelta) else value
+
+    if "checkpoint_every" not in known(options):
+        return options
+    return {**options, "checkpoint_every": spelt(options["checkpoint_every"])}
 
 
 def with_chat_template_quoted(training: Any) -> Any:

@@ -27,7 +27,11 @@ from airflow_trainer_provider.pipelines._sweep.plan_task import FirstPlanOperato
 from airflow_trainer_provider.pipelines._sweep.search import MAX_ROUNDS, MAX_TRIALS
 from airflow_trainer_provider.pipelines._sweep.trial_task import LABEL_TEMPLATE, JobTrial, StepTrial
 from airflow_trainer_provider.pipelines._tasks import checked, find_engine
-from airflow_trainer_provider.pipelines._training import stage_of, with_chat_template_quoted
+from airflow_trainer_provider.pipelines._training import (
+    stage_of,
+    with_chat_template_quoted,
+    with_interval_as_text,
+)
 
 _DEFAULT_ROUNDS = 4
 _ENGINE_METRICS = (("validation_loss", "min"), (WIN_RATE, "max"))
@@ -96,7 +100,7 @@ def sweep(
     if job and not job.get("wait", True):
         raise InvalidInputError("A trial is scored when its job ends. Drop wait=False.")
     settings = {
-        "space": space,
+        "space": with_interval_as_text(space),
         "search": search,
         "trials": trials,
         "seed": seed,
