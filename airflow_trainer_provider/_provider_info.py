@@ -28,6 +28,11 @@ SETTINGS = {
     "api_patience": _setting(
         "Seconds for which creating or deleting a job is retried while Kubernetes is away.", "900", "float"
     ),
+    "defer_after": _setting(
+        "Seconds that a deferrable task waits on its worker first, as a short job ends sooner than a deferral.",
+        "10",
+        "float",
+    ),
     "local_home": _setting("The local backend's jobs and volumes. By default, $AIRFLOW_HOME/trainer."),
     "mlflow_url": _setting(f"Where a task's MLflow button leads. {_PLACEHOLDERS}"),
     "grafana_url": _setting(f"Where a task's Grafana button leads. {_PLACEHOLDERS}"),

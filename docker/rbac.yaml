@@ -3,6 +3,8 @@
 #   kubectl apply -n ml -f rbac.yaml
 #   kubectl create rolebinding airflow-trainer -n ml --role=airflow-trainer \
 #     --serviceaccount=airflow:airflow-worker --serviceaccount=airflow:airflow-triggerer
+#   kubectl create rolebinding airflow-trainer-restarts -n ml --role=airflow-trainer-restarts \
+#     --serviceaccount=airflow:airflow-worker --serviceaccount=airflow:airflow-triggerer
 #   kubectl create clusterrolebinding airflow-trainer --clusterrole=airflow-trainer \
 #     --serviceaccount=airflow:airflow-worker
 apiVersion: rbac.authorization.k8s.io/v1
@@ -50,7 +52,27 @@ rules:
     resources: [namespaces]
     verbs: [get]
 ---
-# Only for KueueJobOperator, beside the Role above. Leave out the kinds that you do not run.
+# Optional. With it a stalled job is restarted in seconds and keeps its admission. Without, it queues again.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: airflow-trainer-restarts
+rules:
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+---
+# Only for force_delete_lost_pods. Workers need it, and triggerers do not.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: airflow-trainer-lost-pods
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
+---
+# Only for KueueJobOperator, beside the first Role. Leave out the kinds that you do not run.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

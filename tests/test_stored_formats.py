@@ -61,6 +61,7 @@ RESULT = {
     "evictions": 1,
     "outputs": {"loss": 0.25},
 }
+RESULT_SINCE = {"restarts": 0, "accelerator_seconds": 0.0, "lost_accelerator_seconds": 0.0}
 EVENT = {
     "format": 1,
     "job": JOB,
@@ -96,7 +97,7 @@ def test_a_trigger_from_a_newer_release_is_refused():
 
 
 def test_a_stored_event_gives_the_same_result():
-    assert Outcome.from_dict(EVENT).result() == RESULT
+    assert Outcome.from_dict(EVENT).result() == RESULT | RESULT_SINCE
 
 
 def test_a_job_on_a_cluster_is_still_known_as_ours():
@@ -120,7 +121,7 @@ def test_fields_from_a_later_release_are_passed_over():
     arguments = TRIGGER[1] | {"assignment": grown, "backend": TRIGGER[1]["backend"] | extra}
 
     assert load_trigger(TRIGGER[0], arguments).serialize() == TRIGGER
-    assert Outcome.from_dict(EVENT | extra).result() == RESULT
+    assert Outcome.from_dict(EVENT | extra).result() == RESULT | RESULT_SINCE
 
 
 def test_an_event_and_a_claim_are_written_as_the_first_release_wrote_them():

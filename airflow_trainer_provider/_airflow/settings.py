@@ -20,6 +20,10 @@ def api_patience() -> float:
     return float(setting("api_patience"))
 
 
+def defer_after() -> float:
+    return float(setting("defer_after"))
+
+
 def local_home() -> Path:
     home = setting("local_home") or Path(os.environ.get("AIRFLOW_HOME", "~/airflow"), "trainer")
     return Path(home).expanduser().absolute()

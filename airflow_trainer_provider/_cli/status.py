@@ -22,12 +22,12 @@ from airflow_trainer_provider._cli.cluster import (
 )
 from airflow_trainer_provider._cli.lookup import JobName, find_job, kind_named
 from airflow_trainer_provider._cluster.api import Api, ApiError, UnavailableError
+from airflow_trainer_provider._cluster.conclusion import conclude
 from airflow_trainer_provider._cluster.informers import queue_positions
 from airflow_trainer_provider._cluster.inventory import list_jobs, read_snapshots
 from airflow_trainer_provider._cluster.jobs import JobRef, read_parts, with_events
 from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.wait_types import Assignment
-from airflow_trainer_provider._cluster.waiting import conclude
 from airflow_trainer_provider._lifecycle.fields import created_at, last_seen_at
 from airflow_trainer_provider._lifecycle.kinds import KINDS
 from airflow_trainer_provider._lifecycle.pods import Pod, ranked
@@ -92,7 +92,8 @@ def describe(
         judgement = _judge(api, snapshot)
         facts = _summary(snapshot, judgement)
         if judgement.state.phase is Phase.FAILED:
-            facts["message"] = (await conclude(api, Assignment(JobRef.to(found), Limits()), judgement)).error
+            looking = Assignment(JobRef.to(found), Limits())
+            facts["message"] = (await conclude(api, looking, judgement, snapshot=snapshot)).error
         facts |= {
             "position": await _position(api, judgement.state),
             "pods": [_pod(pod) for pod in ranked(snapshot)],

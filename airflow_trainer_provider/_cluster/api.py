@@ -87,9 +87,21 @@ class Api(Protocol):
         """Apply a JSON merge patch. `metadata.uid` and `metadata.resourceVersion` in it are preconditions."""
 
     async def delete(
-        self, resource: Resource, namespace: str, name: str, *, preconditions: Mapping[str, str] | None = None
+        self,
+        resource: Resource,
+        namespace: str,
+        name: str,
+        *,
+        preconditions: Mapping[str, str] | None = None,
+        force: bool = False,
     ) -> None:
-        """Delete an object and, in the background, what it owns. One that is already gone is no error."""
+        """Delete an object and, in the background, what it owns. One that is already gone is no error.
+
+        With `force` a pod is gone at once, whether or not its node has stopped it.
+        """
+
+    async def evict(self, namespace: str, pod: str, *, uid: str, grace_seconds: int) -> None:
+        """Stop a pod as draining its node would."""
 
     def log(
         self,

@@ -99,6 +99,16 @@ class KubernetesApi:
         with suppress(NotFoundError):
             await self._call("DELETE", resource, namespace, name, body=options)
 
+    async def evict(self, namespace: str, pod: str, *, uid: str, grace_seconds: int) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod},
+            "deleteOptions": {"gracePeriodSeconds": grace_seconds, "preconditions": {"uid": uid}},
+        }
+        path = await self._path(PODS, namespace, pod)
+        await self._transport.call(Request("POST", f"{path}/eviction", {}, eviction))
+
     async def log(
         self,
         namespace: str,

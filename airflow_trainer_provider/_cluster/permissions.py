@@ -97,6 +97,13 @@ ROLES = (
         },
     ),
     FLAVOR_READER,
+    Role(
+        "Role",
+        "airflow-trainer-restarts",
+        "restart a job without losing its admission",
+        {"pods/eviction": "create"},
+    ),
+    Role("Role", "airflow-trainer-lost-pods", "use force_delete_lost_pods", {"pods": "delete"}),
 )
 
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from airflow_trainer_provider._cluster.api import HIDDEN, Api, NotFoundError, UnavailableError
+from airflow_trainer_provider._cluster.conclusion import conclude
 from airflow_trainer_provider._cluster.informers import queue_positions
 from airflow_trainer_provider._cluster.jobs import JobRef, read_snapshot, with_events
 from airflow_trainer_provider._cluster.masking import Mask
 from airflow_trainer_provider._cluster.status_log import Log, StatusLog
 from airflow_trainer_provider._cluster.wait_types import Assignment, Outcome
-from airflow_trainer_provider._cluster.waiting import conclude
 from airflow_trainer_provider._lifecycle.fields import each_at, latest, moment
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
 from airflow_trainer_provider._lifecycle.policy import Wait
@@ -42,7 +42,7 @@ class Poller:
         self._status_log.state(state, await _position(api, state))
         if isinstance(judgement.decision, Wait):
             return None
-        return await conclude(api, self._assignment, judgement, self._mask)
+        return await conclude(api, self._assignment, judgement, self._mask, snapshot)
 
 
 def _blocked_since(state: JobState, snapshot: Snapshot) -> float | None:

@@ -80,6 +80,9 @@ class StatusLog:
             return False
         return not self._position or not self._position / 2 < position <= 2 * self._position
 
+    def warn(self, text: str) -> None:
+        self._log.warning("%s", text)
+
     def job_output(self, line: str) -> None:
         self._log.info("%s", line)
         self._last_word = time.monotonic()

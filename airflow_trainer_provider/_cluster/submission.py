@@ -21,7 +21,13 @@ from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.planning import JobPlan
 from airflow_trainer_provider._cluster.prerequisites import FILES_DELETED, provide, restore_files
 from airflow_trainer_provider._cluster.resources import BY_KIND
-from airflow_trainer_provider._cluster.stopping import claimed_by, delete_job, wait_for_parts, wait_for_pods
+from airflow_trainer_provider._cluster.stopping import (
+    LostPods,
+    claimed_by,
+    delete_job,
+    wait_for_parts,
+    wait_for_pods,
+)
 from airflow_trainer_provider._cluster.wait_types import Outcome
 from airflow_trainer_provider._lifecycle.assess import assess
 from airflow_trainer_provider._lifecycle.job_history import JobHistory, advance
@@ -53,8 +59,12 @@ async def submit(
     *,
     order: Order | None = None,
     find_secrets: FindSecrets = lambda value: (),
+    lost_pods: LostPods | None = None,
 ) -> Object:
-    """Safe to repeat from any point. A job is adopted without a plan, whatever has changed around it since."""
+    """Safe to repeat from any point. A job is adopted without a plan, whatever has changed around it since.
+
+    `lost_pods` is for a task that restarts its jobs, so that even its first try may have left pods behind.
+    """
     found = await list_all(api, BY_KIND[kind], namespace, labels=f"{OWNER_LABEL}={claim.owner}")
     if claim.deadline:  # From this worker's clock to the cluster's, which whoever waits next can read too.
         claim = replace(claim, deadline=claim.deadline - time.time() + api.now())
@@ -85,24 +95,32 @@ async def submit(
         if await delete_job(api, JobRef.to(job)):
             log.info("Deleted %s, to start it afresh.", JobRef.to(job))
 
-    plan = await make_plan()
+    history = replacing.inheritance() if replacing else _after_failures(earlier, claim)
+    if history.avoided:
+        log.warning(
+            "The new job keeps off these nodes, which have failed it: %s.", ", ".join(history.avoided)
+        )
+    plan = (await make_plan()).avoiding(history.avoided)
     name = job_name(
         plan.job,
         plan.runtime,
         fallback=f"{claim.dag_id}-{claim.task_id}",
         owner=claim.owner,
         try_number=claim.try_number,
+        restarts=history.restarts,  # A pod that is left on a lost node keeps its host name.
     )
-    if earlier or claim.try_number > 1:
+    if earlier or replacing or lost_pods or claim.try_number > 1:
         # An earlier try's job may be gone while its pods still write their checkpoint.
-        stems = {_stem(name), *(_stem(name_of(job)) for job, _ in earlier)}
-        await wait_for_pods(api, kind, namespace, lambda other: _stem(other) in stems)
+        names = [name, *(name_of(job) for job, _ in earlier), *([replacing.job.name] if replacing else [])]
+        stems = set(map(_stem, names))
+        await wait_for_pods(api, kind, namespace, lambda other: _stem(other) in stems, lost_pods or "wait")
 
     job = renamed(plan.job, plan.runtime, name)
     notes = mask_annotation(job, plan.runtime, find_secrets) | (order.annotations() if order else {})
     if replacing:
         claim = replace(claim, deadline=replacing.deadline)
-        notes[RECORD_ANNOTATION] = _history_after(replacing).dumps()
+    if history != JobHistory():
+        notes[RECORD_ANNOTATION] = history.dumps()
     job = placed(job, namespace, name, claim.labels(), claim.annotations() | notes)
     return await _create_once(api, job, plan, claim)
 
@@ -126,14 +144,10 @@ async def create(api: Api, job: Object, plan: JobPlan) -> Object:
         raise InvalidInputError(f"Kubernetes refused {ref}: {error}") from None
 
 
-def _history_after(drained: Outcome) -> JobHistory:
-    evictions = drained.evictions + 1
-    return JobHistory(
-        past_queued=drained.queued_seconds,
-        past_run=drained.run_seconds,
-        evictions=evictions,
-        inherited_evictions=evictions,
-    )
+def _after_failures(earlier: list[tuple[Object, Claim]], claim: Claim) -> JobHistory:
+    """A retry starts afresh, but for the nodes to avoid. Clearing the task forgives those too."""
+    histories = (JobHistory.of(job) for job, theirs in earlier if claim.is_retry_of(theirs))
+    return JobHistory(avoided=tuple(sorted({node for history in histories for node in history.avoided})))
 
 
 def _stem(name: str) -> str:

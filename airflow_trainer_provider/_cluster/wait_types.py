@@ -7,6 +7,7 @@ from airflow_trainer_provider._cluster.jobs import JobRef
 from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._lifecycle.assess import deleted
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
+from airflow_trainer_provider._lifecycle.ledger import Ledger
 from airflow_trainer_provider._lifecycle.policy import Judgement, Limits, Until, judge
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._objects import Object
@@ -39,6 +40,16 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class Sequel:
+    """What a task's next job has to know of this one, beside its counts."""
+
+    is_restart: bool = False  # Which has been counted, and is no eviction.
+    avoided: tuple[str, ...] = ()
+    step: float | None = None
+    fruitless: int = 0
+
+
+@dataclass(frozen=True)
 class Outcome:
     job: JobRef
     phase: str
@@ -60,6 +71,7 @@ class Outcome:
     node: str | None = later(None)
     rank: int | None = later(None)
     exit_code: int | None = later(None)
+    sequel: Sequel = later(Sequel())
 
     def result(self) -> Object:
         """What a task returns."""
@@ -75,6 +87,27 @@ class Outcome:
             "lost_accelerator_seconds": round(self.lost_accelerator_seconds, 1),
             "outputs": self.outputs,
         }
+
+    def inheritance(self) -> JobHistory:
+        """The history with which the job starts that takes this one's place."""
+        evictions, run = self.evictions + (not self.sequel.is_restart), self.run_seconds
+        ledger = Ledger(
+            spent_before=self.accelerator_seconds,
+            run_before=run,
+            lost=self.lost_accelerator_seconds,
+            step=self.sequel.step,
+            run_at_step=run,
+        )
+        return JobHistory(
+            past_queued=self.queued_seconds,
+            past_run=run,
+            evictions=evictions,
+            inherited_evictions=evictions,
+            restarts=self.restarts,
+            fruitless=self.sequel.fruitless,
+            avoided=self.sequel.avoided,
+            ledger=ledger.cut(run),
+        )
 
     def to_dict(self) -> Object:
         return {"format": 1, **dump(self)}

@@ -1,14 +1,14 @@
 """The one waiting loop. A trigger awaits it, and so does a worker."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from airflow_trainer_provider._cluster.api import (
     HIDDEN,
-    Api,
-    ApiError,
     ConflictError,
     ForbiddenError,
     NotFoundError,
@@ -16,32 +16,35 @@ from airflow_trainer_provider._cluster.api import (
     UnauthorizedError,
     UnavailableError,
 )
+from airflow_trainer_provider._cluster.conclusion import conclude, look_into, outcome_of
 from airflow_trainer_provider._cluster.informers import DENIALS
+from airflow_trainer_provider._cluster.job_log import JobLog
 from airflow_trainer_provider._cluster.jobs import JobRef, read_snapshot, with_events
-from airflow_trainer_provider._cluster.logs import LogRelay, log_tail
 from airflow_trainer_provider._cluster.masking import Mask
 from airflow_trainer_provider._cluster.observer import JobWatch, Observer
+from airflow_trainer_provider._cluster.postmortem import Postmortem
 from airflow_trainer_provider._cluster.prerequisites import FILES_DELETED, lacks_files
+from airflow_trainer_provider._cluster.recorder import Recorder
 from airflow_trainer_provider._cluster.retries import DENIED_PAUSE, pauses
 from airflow_trainer_provider._cluster.status_log import REMINDER_SECONDS, Log, Spectator, StatusLog
 from airflow_trainer_provider._cluster.stopping import claimed_by, delete_job
+from airflow_trainer_provider._cluster.supervision import LAST_WORDS_SECONDS, Supervisor
 from airflow_trainer_provider._cluster.wait_types import Assignment, Outcome
-from airflow_trainer_provider._lifecycle.diagnosis import diagnose
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
-from airflow_trainer_provider._lifecycle.pods import current, holds_resources, log_sources
+from airflow_trainer_provider._lifecycle.pods import current, holds_resources
 from airflow_trainer_provider._lifecycle.policy import GiveUp, Judgement, Wait
+from airflow_trainer_provider._lifecycle.recovery import Restart, remedy
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import PASSING, Phase, Reason
-from airflow_trainer_provider._objects import RECORD_ANNOTATION, Object, dig
+from airflow_trainer_provider._objects import QUEUE_LABEL, Object, dig
 
-_STALL_SECONDS = 5.0  # A job that sits before running for this long may have events that say why.
+_SETTLE_SECONDS = 5.0  # A job that sits before running for this long may have events that say why.
 _EVENTS_SECONDS = 60.0
-_CURSOR_SECONDS = 15.0
+_REREAD_SECONDS = 15.0  # While the watches cannot be relied on.
+_LAG_SECONDS = 1.0  # For them to show what we have just done.
+_ADMISSION_SECONDS = 2.0  # Kueue has admitted a job by then, if it has room for it.
 _STRAGGLER_SECONDS = 60.0
 _DENIED_SECONDS = 600.0  # A restarting API server denies everything, but only for a moment.
-_DIAGNOSED_LINES = 300  # torchrun prints a long summary after the real error.
-_SHOWN_LINES = 40
-_MOST_REPLACEMENTS = 20
 
 
 class Waiter:
@@ -57,31 +60,39 @@ class Waiter:
         self._history: JobHistory | None = None
         self._busy_at = 0.0
         self._denied_since: float | None = None
-        self._saved: JobHistory | None = None
-        self._saved_at = 0.0
-        self._logs: LogRelay | None = None
+        self._recorder: Recorder | None = None
+        self._supervisor = Supervisor(self._api, assignment.limits, self._mask, self._status_log)
+        self._is_queued = False
         self._events: tuple[Object, ...] = ()
         self._stalled_since: float | None = None
         self._events_due = 0.0
-        self._ending: tuple[Judgement, Snapshot | None] | None = None
+        self._ending: tuple[Judgement, Snapshot | None, Postmortem | None] | None = None
 
     async def wait(self) -> Outcome:
+        outcome = await self.wait_for(math.inf)
+        assert outcome
+        return outcome
+
+    async def wait_for(self, seconds: float) -> Outcome | None:
+        """None if the job takes longer, or is sure to. Another waiter can then go on from here."""
         outcome = None
         try:
             with JobWatch(self._observer, self._ref) as watch:
-                outcome = await self._loop(watch)
+                outcome = await self._loop(watch, seconds)
+            if not outcome:
+                await self._save_place()
             return outcome
         except asyncio.CancelledError:
             await self._save_place()
             raise
         finally:
-            if self._logs:
-                await self._logs.close()
+            if self._supervisor.log:
+                await self._supervisor.log.close()
             if self._spectator:
                 await self._spectator.close(outcome)
 
-    async def _loop(self, watch: JobWatch) -> Outcome:
-        backoff = pauses()
+    async def _loop(self, watch: JobWatch, seconds: float) -> Outcome | None:
+        backoff, began = pauses(), time.monotonic()
         while True:
             try:
                 step = await self._step(watch)
@@ -93,8 +104,11 @@ class Waiter:
                 self._status_log.trouble(error)
             if isinstance(step, Outcome):
                 return step
+            patience = min(seconds, _ADMISSION_SECONDS) if self._is_queued and seconds < math.inf else seconds
+            if (left := began + patience - time.monotonic()) <= 0:
+                return None
             with suppress(TimeoutError):
-                async with asyncio.timeout(step):
+                async with asyncio.timeout(min(step, left)):
                     await watch.changed.wait()
 
     def _bear(self, denial: Exception) -> float:
@@ -143,20 +157,26 @@ class Waiter:
             return passing
 
         self._take_in(judgement, snapshot, watch)
+        found = None
+        if snapshot and isinstance(judgement.decision, Wait):
+            judgement, found = await self._supervisor.look(judgement, snapshot)
+            self._history = judgement.history
         if not isinstance(judgement.decision, Wait):
-            self._ending = judgement, snapshot
-            return await self._end(judgement, snapshot)
+            self._ending = judgement, snapshot, found
+            return await self._end(*self._ending)
         assert snapshot  # A job that is gone has ended.
+        if judgement.decision.move_to:
+            return await self._move(judgement.decision.move_to, judgement, snapshot)
         if (
             self._claim
             and judgement.state.reason is Reason.VOLUME
             and await lacks_files(self._api, self._ref)
         ):
             await self._save(now=True)
-            outcome = await self._conclude(judgement)
+            outcome = await conclude(self._api, replace(self._assignment, job=self._ref), judgement)
             return replace(outcome, reason=FILES_DELETED, error=judgement.state.message, replaceable=True)
         sleeps = [judgement.decision.seconds, await self._save(), await self._ask_why(judgement, snapshot)]
-        sleeps += [REMINDER_SECONDS, _CURSOR_SECONDS if confirmed else None]
+        sleeps += [REMINDER_SECONDS, _REREAD_SECONDS if confirmed else None]
         return min(seconds for seconds in sleeps if seconds is not None)
 
     def _taken_over(self, snapshot: Snapshot) -> bool:
@@ -166,9 +186,6 @@ class Waiter:
         return self._assignment.judge(
             self._mask.snapshot(snapshot), self._history, self._api.now(), self._busy_at
         )
-
-    async def _conclude(self, judgement: Judgement) -> Outcome:
-        return await conclude(self._api, replace(self._assignment, job=self._ref), judgement, self._mask)
 
     async def _with_secrets_known(self, snapshot: Snapshot | None) -> Snapshot | None:
         if snapshot:
@@ -190,10 +207,11 @@ class Waiter:
         if state.overdue_since is None:
             self._busy_at = judgement.at
         self._status_log.trouble(None)
-        queued = state.phase is Phase.QUEUED and not state.blocked
+        self._is_queued = state.phase is Phase.QUEUED
+        queued = self._is_queued and not state.blocked
         position = watch.position(state.queue, state.workload if queued else None)
         if isinstance(judgement.decision, Wait):
-            self._status_log.state(state, position)
+            self._status_log.state(state, position, self._history.evictions)
         if self._spectator:
             ahead = round(time.time() - self._api.now())
             history = replace(self._history, since=self._history.since + ahead)
@@ -204,19 +222,37 @@ class Waiter:
         if snapshot is None:
             return
         self._ref = JobRef.to(snapshot.job)
-        self._saved = self._saved or JobHistory.of(snapshot.job)
-        ranks = self._assignment.log_ranks
-        sources = log_sources(snapshot, None if ranks == "all" else ranks) if ranks else []
-        if sources and not self._logs:
-            self._logs = LogRelay(self._api, self._ref.namespace, self._history.cursors, self._relay)
-        if self._logs:
-            self._logs.follow(sources)
+        if self._claim and not self._recorder:
+            self._recorder = Recorder(self._api, snapshot.job, self._status_log)
+        ranks, limits = self._assignment.log_ranks, self._assignment.limits
+        if not self._supervisor.log and (ranks or limits.stall_timeout or limits.fail_on_nan):
+            self._supervisor.log = JobLog(
+                self._api,
+                self._ref.namespace,
+                ranks,
+                self._history.cursors,
+                self._history.pace,
+                self._mask,
+                self._status_log,
+                self._spectator,
+                wake=watch.changed.set,
+            )
+        if self._supervisor.log:
+            self._supervisor.log.follow(snapshot, state)
 
-    def _relay(self, line: str) -> None:
-        line = self._mask.text(line)
-        self._status_log.job_output(line)
-        if self._spectator:
-            self._spectator.heard(line)
+    async def _move(self, queue: str, judgement: Judgement, snapshot: Snapshot) -> float:
+        """The same job waits on in another queue, so it cannot run twice. Kueue refuses once it has started."""
+        assert self._recorder
+        history = replace(judgement.history, moves=judgement.history.moves + 1, moved_at=judgement.at)
+        try:
+            await self._recorder.relabel(history, {QUEUE_LABEL: queue}, snapshot.job)
+            self._status_log.warn(f'{judgement.state.message}\nIt goes on to queue "{queue}".')
+        except (ConflictError, NotFoundError):
+            return _LAG_SECONDS
+        except RejectedError as error:
+            self._status_log.warn(f'{self._ref} could not go on to queue "{queue}": {error}')
+        self._history = history
+        return 0.0
 
     async def _ask_why(self, judgement: Judgement, snapshot: Snapshot) -> float | None:
         """Fetch the events of a stalled job, less often as it stays so. Says when to look again."""
@@ -225,7 +261,7 @@ class Waiter:
             self._stalled_since, self._events = None, ()
             return None
         if self._stalled_since is None:
-            self._stalled_since, self._events_due = now, now + _STALL_SECONDS
+            self._stalled_since, self._events_due = now, now + _SETTLE_SECONDS
         if now < self._events_due:
             return self._events_due - now
         self._events_due = now + min(now - self._stalled_since, _EVENTS_SECONDS)
@@ -236,59 +272,75 @@ class Waiter:
         return 0.0
 
     async def _save(self, *, now: bool = False) -> float | None:
-        """Write the history on our job if it changed, a moved log cursor less often. Says when to look again."""
-        if not (self._claim and self._history and self._saved):
+        """Write the history on the job, if that is ours. Says when to look again."""
+        if not (self._recorder and self._history):
             return None
-        again = _CURSOR_SECONDS if self._logs else None
-        due = now or time.monotonic() - self._saved_at >= _CURSOR_SECONDS
-        if self._logs and due:
-            self._history = replace(self._history, cursors=self._logs.cursors)
-        if self._history == self._saved:
-            return again
-        changes = {
-            "metadata": {"uid": self._ref.uid, "annotations": {RECORD_ANNOTATION: self._history.dumps()}}
-        }
-        try:
-            await self._api.patch(self._ref.resource, self._ref.namespace, self._ref.name, changes)
-        except UnavailableError:
-            return _CURSOR_SECONDS
-        except (NotFoundError, ConflictError):
-            pass  # The job has just gone, and the next look will say so.
-        except ApiError as error:
-            self._status_log.lack(f"the job's clocks and log position will not survive a restart. {error}")
-        self._saved, self._saved_at = self._history, time.monotonic()
-        return again
+        if log := self._supervisor.log:
+            self._history = replace(self._history, cursors=log.cursors, pace=log.pace)
+        return await self._recorder.save(self._history, now=now)
 
     async def _save_place(self) -> None:
         """Let whoever waits next pick the log up exactly where this waiter leaves it."""
-        if self._logs:
-            await self._logs.close()
+        if log := self._supervisor.log:
+            await log.close()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._save(now=True), 2)
 
-    async def _end(self, judgement: Judgement, snapshot: Snapshot | None) -> Outcome:
-        """Safe to repeat, so that an outage at this point loses neither the verdict nor the log."""
-        if self._logs:
-            await self._logs.drain()
-        if _plainly_succeeded(judgement, snapshot):
-            self._observer.see_through(
-                self._save(now=True)
-            )  # The job itself says as much, so this can trail.
-        else:
-            await self._save(now=True)
-        outcome = await self._conclude(judgement)
-        if outcome.error:
+    async def _end(
+        self, judgement: Judgement, snapshot: Snapshot | None, found: Postmortem | None
+    ) -> Outcome | float:
+        """Safe to repeat, so that an outage at this point loses neither the verdict nor the log.
+
+        It does not end the wait after all if the job can be restarted where it stands.
+        """
+        assignment, log = replace(self._assignment, job=self._ref), self._supervisor.log
+        hangs = judgement.reason in (Reason.STALLED, Reason.NODE_LOST)
+        if log and snapshot and judgement.reason == Reason.STALLED:
+            log.hear_all(snapshot)
+        if log and not hangs and not found:
+            await log.drain()
+        judgement = self._supervisor.review(judgement)
+        found = found or await look_into(self._api, assignment, judgement, self._mask, snapshot)
+        cure = remedy(judgement, assignment.limits, found.cause, found.node)
+        judgement = judgement._replace(history=cure.history) if cure else judgement
+        outcome, self._history = outcome_of(assignment, judgement, found, cure), judgement.history
+
+        if isinstance(cure, Restart):
+            renewed = await self._supervisor.restart(judgement.state, cure, snapshot)
+            count = f"Restart {outcome.restarts} of at most {assignment.limits.max_restarts}."
+            how = "It gets new pods, and keeps its admission." if renewed else "A new job takes its place."
+            self._status_log.warn(f"{outcome.error}\n{count} {how}")
+            if renewed:
+                self._history, self._ending = renewed, None
+                await self._save(now=True)
+                return _LAG_SECONDS
+        elif outcome.error:
             self._status_log.waiting(outcome.error.partition("\n")[0], blocked=True)
         else:
             self._status_log.waiting(judgement.state.message)
+
+        if _plainly_succeeded(judgement, snapshot):
+            # The job itself says as much, so this can trail.
+            self._observer.see_through(self._save(now=True))
+        else:
+            await self._save(now=True)
         if self._claim and snapshot and await self._must_go(judgement, snapshot):
-            attempt = self._claim.attempt
-            try:
-                if await delete_job(self._api, self._ref, lambda job: claimed_by(job, attempt)):
-                    self._status_log.waiting(f"Deleted {self._ref} to free what it holds.")
-            except (ForbiddenError, RejectedError) as error:
-                self._status_log.waiting(leak := f"{self._ref} could not be stopped: {error}", blocked=True)
-                return replace(outcome, error=outcome.error and f"{outcome.error}\n{leak}")
+            return await self._stop(outcome, snapshot, at_once=hangs or isinstance(cure, Restart))
+        return outcome
+
+    async def _stop(self, outcome: Outcome, snapshot: Snapshot, *, at_once: bool) -> Outcome:
+        assert self._claim
+        try:
+            if not await delete_job(self._api, self._ref, partial(claimed_by, attempt=self._claim.attempt)):
+                return outcome
+        except (ForbiddenError, RejectedError) as error:
+            self._status_log.waiting(leak := f"{self._ref} could not be stopped: {error}", blocked=True)
+            return replace(outcome, error=outcome.error and f"{outcome.error}\n{leak}")
+        self._status_log.waiting(f"Deleted {self._ref} to free what it holds.")
+        if at_once:
+            await self._supervisor.evict(snapshot)
+        if outcome.reason == Reason.STALLED:
+            await asyncio.sleep(LAST_WORDS_SECONDS)  # Their stacks are still being relayed.
         return outcome
 
     async def _must_go(self, judgement: Judgement, snapshot: Snapshot | None) -> bool:
@@ -309,54 +361,6 @@ class Waiter:
         return False
 
 
-async def conclude(
-    api: Api, assignment: Assignment, judgement: Judgement, mask: Mask | None = None
-) -> Outcome:
-    """The outcome of a wait's last judgement, with the end of the log if a pod failed."""
-    state, history, decision, now = judgement
-    ref, until, allowed = assignment.job, assignment.until, assignment.limits.max_evictions
-    reason: str | None = state.reason
-    error, retryable = None, not state.bad_input
-    if isinstance(decision, GiveUp):
-        reason, error, retryable = decision.reason, decision.message, decision.retryable
-    elif state.phase is Phase.FAILED and (until == "finished" or not state.admitted):
-        error = state.message
-    if error and state.failure and state.failure.container:
-        tail = await log_tail(
-            api, ref.namespace, state.failure.pod, state.failure.container, _DIAGNOSED_LINES
-        )
-        error = _with_log(error, state.failure.pod, mask.value(tail) if mask else tail)
-    replaceable = history.drained and history.evictions < (_MOST_REPLACEMENTS if allowed is None else allowed)
-    if error and history.drained and history.evictions and not replaceable:
-        error += (
-            f"\nIt has been started again {history.evictions} times, which is all that max_evictions allows."
-        )
-    return Outcome(
-        job=ref,
-        phase=str(state.phase),
-        reason=reason and str(reason),
-        queued_seconds=history.queued_seconds(now),
-        run_seconds=history.run_seconds(now),
-        evictions=history.evictions,
-        outputs=dict(state.outputs or {}),
-        error=error,
-        retryable=retryable,
-        deadline=assignment.limits.deadline,
-        replaceable=replaceable,
-    )
-
-
-def _with_log(error: str, pod: str, tail: list[str]) -> str:
-    if not tail:
-        return error
-    headline, *details = error.split("\n")
-    if (advice := diagnose("\n".join(tail))) and advice not in headline:
-        headline = f"{headline} {advice}"
-    return "\n".join(
-        [headline, *details, f"The log of {pod} ends:", *(line[:500] for line in tail[-_SHOWN_LINES:])]
-    )
-
-
 def _plainly_succeeded(judgement: Judgement, snapshot: Snapshot | None) -> bool:
     """Whether the watches agree on a success, down to rank 0's result."""
     if not snapshot or judgement.state.phase is not Phase.SUCCEEDED:
@@ -369,7 +373,7 @@ def _seconds_to_pass(judgement: Judgement) -> float:
     """Every healthy job is briefly in these states, so they get a moment before they are reported."""
     state, history, decision, now = judgement
     if isinstance(decision, Wait) and state.reason in PASSING:
-        return max(0.0, (history.blocked_since or 0) + _STALL_SECONDS - now)
+        return max(0.0, (history.blocked_since or 0) + _SETTLE_SECONDS - now)
     return 0.0
 
 

@@ -8,8 +8,10 @@ from enum import StrEnum
 from typing import ClassVar, Self
 
 from airflow_trainer_provider._lifecycle.failure_cause import bereft, interrupted, remembered
+from airflow_trainer_provider._lifecycle.ledger import Ledger
 from airflow_trainer_provider._lifecycle.state import RECURRING, Cause, Interruption, JobState, Phase, Reason
 from airflow_trainer_provider._objects import RECORD_ANNOTATION, Object, annotations_of
+from airflow_trainer_provider._steps.faults import RESTART_CODE
 from airflow_trainer_provider._stored import dump, load
 
 FORMAT = 1
@@ -67,6 +69,16 @@ class JobHistory:
     setback: Cause | None = None  # Why a pod last failed.
     squeezed: tuple[int, ...] = ()  # The attempts in which a node ran low and evicted a pod.
     restarts: int = 0
+    fruitless: int = 0  # The last so many of them brought no new step.
+    condemned: int = -1  # The last generation of pods whose fault has been counted as a restart.
+    renewed: tuple[
+        int, ...
+    ] = ()  # The generations that its JobSet restarted for a fault, and not for a drain.
+    avoided: tuple[str, ...] = ()  # The nodes that have failed it.
+    moves: int = 0  # From one of its queues to the next.
+    moved_at: float = 0.0
+    # These change all the time, and are stored only now and then.
+    ledger: Ledger = field(default_factory=Ledger)
     cursors: Mapping[str, str] = field(default_factory=dict)
     pace: Object = field(default_factory=dict)
 
@@ -94,6 +106,15 @@ class JobHistory:
             return True
         return any(each and each.evicted for each in (self.verdict.interruption, self.interruption))
 
+    def differs_from(self, stored: "JobHistory") -> bool:
+        """In more than what changes all the time."""
+        return replace(self, ledger=stored.ledger, cursors=stored.cursors, pace=stored.pace) != stored
+
+    def stepped(self, step: float, at: float) -> Self:
+        """With the job's furthest step, which it may have reached before its run clock stopped."""
+        run = self.run_seconds(at) - (0.0 if self.clock is Clock.RUN else max(0.0, self.since - at))
+        return replace(self, ledger=self.ledger.stepped(step, run))
+
     def elapsed(self, now: float) -> float:
         return max(0.0, now - self.since)
 
@@ -108,8 +129,10 @@ def advance(history: JobHistory, state: JobState, now: float) -> JobHistory:
     """The history once `state` has been seen. It is equal to the old one unless there is news to store."""
     if history.verdict:
         return history
-    state = replace(state, evictions=state.evictions + history.inherited_evictions)
-    history = _keep_time(_note_blockage(_note_setback(history, state), state, now), state, now)
+    history = _note_setback(history, state)
+    renewals = sum(generation < state.generation for generation in history.renewed)
+    state = replace(state, evictions=state.evictions + history.inherited_evictions - renewals)
+    history = _keep_time(_note_blockage(history, state, now), state, now)
     if state.reason is Reason.UNKNOWN and not state.failure and not state.bad_input and history.setback:
         state = remembered(state, history.setback)
 
@@ -134,8 +157,10 @@ def advance(history: JobHistory, state: JobState, now: float) -> JobHistory:
         state = bereft(state, cause)
 
     evictions = max(history.evictions, state.evictions)
+    ledger = history.ledger.cut(history.past_run) if evictions > history.evictions else history.ledger
     return replace(
         history,
+        ledger=replace(ledger, accelerators=max(ledger.accelerators, state.accelerators)),
         verdict=replace(state, evictions=evictions, setback=None) if state.terminal else None,
         evictions=evictions,
         false_starts=state.false_starts if state.workload else history.false_starts,
@@ -151,6 +176,10 @@ def _note_setback(history: JobHistory, state: JobState) -> JobHistory:
         return history
     if cause.reason is Reason.NODE_PRESSURE and cause.attempt not in history.squeezed:
         history = replace(history, squeezed=(*history.squeezed, cause.attempt))
+    asks_for_restart = cause.failure and cause.failure.exit_code == RESTART_CODE
+    drained = any(each and each.evicted for each in (state.interruption, history.interruption))
+    if asks_for_restart and not drained and cause.attempt not in history.renewed:
+        history = replace(history, renewed=(*history.renewed, cause.attempt))
     return replace(history, setback=cause)
 
 

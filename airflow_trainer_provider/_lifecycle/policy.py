@@ -21,7 +21,13 @@ from airflow_trainer_provider._stored import later
 Until = Literal["admitted", "finished"]
 
 DEFAULT_GRACE = 900.0
-GRACES = dict.fromkeys(WRONG_QUEUE, 120.0) | {Reason.POD_SECURITY: 0.0, Reason.SIDECAR: 30.0}
+GRACES = dict.fromkeys(WRONG_QUEUE, 120.0) | {
+    Reason.POD_SECURITY: 0.0,
+    Reason.SIDECAR: 30.0,
+    Reason.NODE_LOST: 300.0,
+}
+QUEUE_PATIENCE = 600.0  # In each of several queues but the last, unless there is a queue_timeout.
+QUEUE_VERDICT_SECONDS = 5.0  # For Kueue to say what the next queue makes of a job.
 LEAST_PASSING_GRACE = 30.0
 # Kueue may requeue a job for ever, each time before startup_timeout is up. Such tries share this many of it.
 FALSE_START_ALLOWANCE = 2
@@ -48,6 +54,7 @@ class Limits:
 @dataclass(frozen=True)
 class Wait:
     seconds: float | None  # Until the nearest limit, should nothing change.
+    move_to: str | None = None  # The queue in which it is to wait from now on.
 
 
 @dataclass(frozen=True)
@@ -68,10 +75,14 @@ class Judgement(NamedTuple):
     decision: Wait | Finish | GiveUp
     at: float  # By the cluster's clock.
 
+    @property
+    def reason(self) -> str | None:
+        return self.decision.reason if isinstance(self.decision, GiveUp) else self.state.reason
 
-class _Bound(NamedTuple):
+
+class Bound(NamedTuple):
     at: float
-    outcome: GiveUp
+    outcome: GiveUp | Wait
 
 
 def judge(
@@ -112,28 +123,38 @@ def decide(state: JobState, history: JobHistory, limits: Limits, now: float) -> 
     return nearest.outcome if nearest.at <= now else Wait(nearest.at - now)
 
 
-def _bounds(state: JobState, history: JobHistory, limits: Limits, now: float) -> Iterator[_Bound]:
+def _bounds(state: JobState, history: JobHistory, limits: Limits, now: float) -> Iterator[Bound]:
     retryable = state.reason not in HOPELESS
 
-    def bound(at: float, reason: str, what: str, fix: str) -> _Bound:
+    def bound(at: float, reason: str, what: str, fix: str) -> Bound:
         # Where the state knows a cause, its advice is better than ours.
         doing = state.message.removeprefix(f"{state.title} ")
         knows_cause = state.reason is not None and state.overdue_since is None
         message = f"{state.title} {what}. " + (f"It {doing}\n{fix}" if knows_cause else f"{fix}\nIt {doing}")
-        return _Bound(at, GiveUp(reason, message, retryable))
+        return Bound(at, GiveUp(reason, message, retryable))
 
-    if state.reason and state.blocked and not state.held and history.blocked_since is not None:
+    if move := _move(state, history, limits):
+        yield move
+    waits_its_turn = move and state.reason in WRONG_QUEUE
+
+    if (
+        state.reason
+        and state.blocked
+        and not (state.held or waits_its_turn)
+        and history.blocked_since is not None
+    ):
         grace = limits.blocked_grace
         if grace is None:
             grace = GRACES.get(state.reason, DEFAULT_GRACE)
         if state.reason in PASSING:
             grace = max(grace, LEAST_PASSING_GRACE)
-        message = state.message + (f"\nGave up after {_duration(grace)} in this state." if grace else "")
-        yield _Bound(history.blocked_since + grace, GiveUp(str(state.reason), message, retryable))
+        message = state.message + (f"\nGave up after {duration(grace)} in this state." if grace else "")
+        since = max(history.blocked_since, history.moved_at and history.moved_at + QUEUE_VERDICT_SECONDS)
+        yield Bound(since + grace, GiveUp(str(state.reason), message, retryable))
 
     if len(history.squeezed) > SQUEEZE_ALLOWANCE and history.setback:
         message = f"{state.title} seems to fill every node that it runs on: {history.setback.text}"
-        yield _Bound(now, GiveUp(Reason.NODE_PRESSURE, message, retryable=True))
+        yield Bound(now, GiveUp(Reason.NODE_PRESSURE, message, retryable=True))
 
     if limits.deadline is not None:
         what = "did not finish within the task's execution_timeout"
@@ -143,38 +164,53 @@ def _bounds(state: JobState, history: JobHistory, limits: Limits, now: float) ->
         what = f"has had more evictions ({history.evictions}) than max_evictions ({limits.max_evictions})"
         yield bound(now, "TooManyEvictions", what, "Raise max_evictions, or use a higher priority_class.")
 
-    if history.clock is Clock.QUEUE and (limit := limits.queue_timeout) is not None:
-        what = f"was not admitted within queue_timeout ({_duration(limit)})"
-        yield bound(history.since + limit, "QueueTimeout", what, "Raise queue_timeout to wait longer.")
+    if history.clock is Clock.QUEUE and not move and (limit := limits.queue_timeout) is not None:
+        what = f"was not admitted within queue_timeout ({duration(limit)})"
+        since = max(history.since, history.moved_at)
+        yield bound(since + limit, "QueueTimeout", what, "Raise queue_timeout to wait longer.")
 
     if history.clock is Clock.RUN and (limit := limits.run_timeout) is not None:
-        what = f"did not finish within run_timeout ({_duration(limit)})"
+        what = f"did not finish within run_timeout ({duration(limit)})"
         fix = "Raise run_timeout, or check its log for a hang."
         yield bound(history.since + limit - history.past_run, "RunTimeout", what, fix)
 
     if (limit := limits.startup_timeout) is None or state.held:
         return
     if history.clock is Clock.STARTUP or (state.phase is Phase.PENDING and state.reason is None):
-        what = f"did not start within startup_timeout ({_duration(limit)})"
+        what = f"did not start within startup_timeout ({duration(limit)})"
         fix = "Check its events, or raise startup_timeout if its image is slow to pull."
         yield bound(history.since + limit, "StartupTimeout", what, fix)
     if history.false_start_seconds and history.false_start_seconds >= FALSE_START_ALLOWANCE * limit:
         what = (
-            f"has held quota for {_duration(history.false_start_seconds)} without its pods becoming ready, "
+            f"has held quota for {duration(history.false_start_seconds)} without its pods becoming ready, "
             "over several admissions"
         )
         fix = "Check its image and initializers, or have Kueue's waitForPodsReady timeout raised."
         yield bound(now, "StartupTimeout", what, fix)
     limit = max(limit, DEFAULT_GRACE)  # A short startup_timeout is no reason to hurry a controller.
     if state.overdue_since is not None and state.phase is Phase.QUEUED:
-        what = f"was evicted, and Kueue is {_duration(limit)} late in putting it back in its queue"
+        what = f"was evicted, and Kueue is {duration(limit)} late in putting it back in its queue"
         yield bound(state.overdue_since + limit, "NotRequeued", what, "Check Kueue's log, and run it again.")
+    elif state.overdue_since is not None and state.reason is Reason.STOPPING:
+        what = f"has a pod that is {duration(limit)} past its grace period"
+        yield bound(state.overdue_since + limit, Reason.STOPPING, what, "Look at its node.")
     elif state.overdue_since is not None:
-        what = f"has had no verdict from its controller for {_duration(limit)} since its work ended"
+        what = f"has had no verdict from its controller for {duration(limit)} since its work ended"
         yield bound(state.overdue_since + limit, "NoVerdict", what, "Check that the controller is running.")
 
 
-def _duration(seconds: float) -> str:
+def _move(state: JobState, history: JobHistory, limits: Limits) -> Bound | None:
+    """When a job that has a list of queues goes on to the next."""
+    ahead = limits.queues[history.moves + 1 :]
+    if not ahead or state.phase is not Phase.QUEUED or state.held or state.queue not in limits.queues:
+        return None
+    patience = QUEUE_PATIENCE if limits.queue_timeout is None else limits.queue_timeout
+    if state.reason in WRONG_QUEUE:
+        patience = min(patience, QUEUE_VERDICT_SECONDS)
+    return Bound(max(history.since, history.moved_at) + patience, Wait(0.0, move_to=ahead[0]))
+
+
+def duration(seconds: float) -> str:
     if seconds >= 7200:
         return f"{round(seconds / 3600, 1):g} hours"
     if seconds >= 120:

@@ -32,13 +32,15 @@ def label_value(text: str) -> str:
     return f"{readable}-{owner_hash(text)[:8]}".lstrip("-")
 
 
-def job_name(job: Object, runtime: Object | None, *, fallback: str, owner: str, try_number: int) -> str:
-    """`<prefix>-<owner>-<try>`. The prefix is the user's name, or else is made from `fallback`."""
+def job_name(
+    job: Object, runtime: Object | None, *, fallback: str, owner: str, try_number: int, restarts: int = 0
+) -> str:
+    """`<prefix>-<owner>-<try>[r<restarts>]`. The prefix is the user's name, or else is made from `fallback`."""
     limit = longest_name(job, runtime)
     prefix = given_name(job)
     if prefix and (problem := name_problem(job["kind"], prefix, limit - SUFFIX_LENGTH)):
         raise InvalidInputError(f"{job['kind']} name {problem}")
-    suffix = f"-{owner[:6]}-{try_number}"
+    suffix = f"-{owner[:6]}-{try_number}" + (f"r{restarts}" if restarts else "")
     room = limit - max(SUFFIX_LENGTH, len(suffix))
     if room < 1:
         raise InvalidInputError(

@@ -1,5 +1,6 @@
 """What every operator that submits a job does: submit it once, wait for it, and leave nothing running."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
@@ -23,7 +24,7 @@ from airflow_trainer_provider._airflow.compat import (
 from airflow_trainer_provider._airflow.metrics import emit
 from airflow_trainer_provider._airflow.secrets import secrets_in
 from airflow_trainer_provider._airflow.session import Interrupted, Session, namespace_for
-from airflow_trainer_provider._airflow.settings import api_patience, deferrable_by_default
+from airflow_trainer_provider._airflow.settings import api_patience, defer_after, deferrable_by_default
 from airflow_trainer_provider._airflow.supervisor import ask
 from airflow_trainer_provider._airflow.tab import TabWriter
 from airflow_trainer_provider._airflow.tasks import ENDED, HANDOVER_SECONDS, claim_for, task_state
@@ -34,12 +35,13 @@ from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.planning import JobPlan
 from airflow_trainer_provider._cluster.prerequisites import FILES_DELETED
 from airflow_trainer_provider._cluster.retries import retrying
-from airflow_trainer_provider._cluster.stopping import claimed_by, delete_job, stop_attempt
+from airflow_trainer_provider._cluster.stopping import LostPods, claimed_by, delete_job, stop_attempt
 from airflow_trainer_provider._cluster.submission import submit
 from airflow_trainer_provider._cluster.wait_types import Assignment, Outcome
 from airflow_trainer_provider._cluster.waiting import Waiter
 from airflow_trainer_provider._lifecycle.kinds import KINDS
 from airflow_trainer_provider._lifecycle.policy import Limits
+from airflow_trainer_provider._lifecycle.state import Reason
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider.exceptions import InvalidInputError, JobFailedError
 from airflow_trainer_provider.operators._links import LINKS
@@ -173,7 +175,11 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         with Session(self._backend()) as session:
             ref = job_ref(session, ti.xcom_pull(ti.task_id, key=JOB_XCOM, map_indexes=ti.map_index), "", None)
             if not session.persist(lambda api: read_job(api, ref)):
-                raise JobFailedError(f"{ref} is gone. If it was given up on, the trigger's log says why.")
+                raise JobFailedError(
+                    f"{ref} is gone. If it was given up on, the trigger's log says why.",
+                    reason=str(Reason.DELETED),
+                    job=ref.name,
+                )
         return self._run(context, defer=False)
 
     def on_kill(self) -> None:
@@ -202,16 +208,18 @@ class JobOperator(TextSafeTemplates, BaseOperator):
                 session.persist(lambda api: self._look_back(api, namespace, claim))
                 plan = partial(self._plan, session.api, namespace)
                 order = order_of(context, self._arguments(), self._as_written or {})
-                submitting = partial(submit, order=order, find_secrets=secrets_in)
+                submitting = partial(
+                    submit, order=order, find_secrets=secrets_in, lost_pods=self._lost_pods()
+                )
                 job = session.persist(lambda api: submitting(api, kind, namespace, claim, plan, replacing))
                 assignment = self._assignment(job)
                 context["ti"].xcom_push(JOB_XCOM, {"format": 1, **asdict(assignment.job)})
                 TabWriter(claim).submitted(job)
                 if not self.wait:
                     return Outcome(assignment.job, "pending")
-                if defer and not KINDS[kind].ending(job):
-                    self._defer(session, assignment, claim)
-                outcome = session.follow(self._wait(session.api, assignment, TabWriter(claim)))
+                patience = defer_after() if defer and not KINDS[kind].ending(job) else math.inf
+                waiting = partial(self._wait, session.api, assignment, TabWriter(claim), patience)
+                outcome = (patience and session.follow(waiting())) or self._defer(session, assignment, claim)
             except QuotaFullError as error:
                 self._wait_for_quota(context, error)
             except AirflowTaskTimeout:
@@ -240,13 +248,21 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         limits = self.queue_timeout, seconds("execution_timeout", self.execution_timeout)
         advice = f"Finished jobs count until they are deleted: run `airflow-trainer gc`, or have it raised.\n{error}"
         if any(limit is not None and waited >= limit for limit in limits):
-            raise JobFailedError(f"The namespace's quota had no room for the job in time. {advice}") from None
+            raise JobFailedError(
+                f"The namespace's quota had no room for the job in time. {advice}",
+                reason=str(Reason.NAMESPACE_QUOTA),
+            ) from None
         self.log.warning("Waiting for room in the namespace's quota. %s", advice)
         _reschedule()
 
     def _arguments(self) -> Object:
         """All that decides what the job does."""
         return {name: getattr(self, name) for name in self.template_fields}
+
+    def _lost_pods(self) -> LostPods | None:
+        if self.force_delete_lost_pods:
+            return "delete"
+        return "leave" if self._is_fenced() else "wait" if self.max_restarts else None
 
     def _backend(self) -> Backend:
         return Backend.choose(self.backend, self.kubernetes_conn_id)
@@ -268,7 +284,7 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         ranks: list[int] | Literal["all"] = "all" if isinstance(self.log_ranks, str) else list(self.log_ranks)
         return Assignment(JobRef.to(job), limits, claim=claim, log_ranks=ranks)
 
-    def _defer(self, session: Session, assignment: Assignment, claim: Claim) -> None:
+    def _defer(self, session: Session, assignment: Assignment, claim: Claim) -> NoReturn:
         # A task that was ended while it submitted gets no trigger, so nobody else would stop its job.
         if task_state(claim) in ENDED | {"restarting"}:
             raise Interrupted
@@ -282,10 +298,12 @@ class JobOperator(TextSafeTemplates, BaseOperator):
             timeout=timeout,
         )
 
-    async def _wait(self, api: Api, assignment: Assignment, writer: TabWriter) -> Outcome:
+    async def _wait(
+        self, api: Api, assignment: Assignment, writer: TabWriter, seconds: float
+    ) -> Outcome | None:
         observer = Observer(api)
         try:
-            return await Waiter(observer, assignment, self.log, writer).wait()
+            return await Waiter(observer, assignment, self.log, writer).wait_for(seconds)
         finally:
             await observer.close()
 
@@ -293,7 +311,7 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         """What the next job inherits, if another is to take this one's place."""
         if not outcome.replaceable:
             return None
-        if outcome.reason != FILES_DELETED:
+        if outcome.reason != FILES_DELETED and not outcome.sequel.is_restart:
             self.log.warning(
                 "Eviction %d. It is not a failure: the job will start again.", outcome.evictions + 1
             )
@@ -317,7 +335,8 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         if self.cleanup == "always":
             self.on_failure_callback = [*self.on_failure_callback, clean_up]
             self.on_retry_callback = [*self.on_retry_callback, clean_up]
-        emit(claim, outcome, TabWriter(claim).ended(outcome))
+        TabWriter(claim).ended(outcome)
+        emit(claim, outcome)
         return result_of(outcome)
 
 

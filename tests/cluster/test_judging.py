@@ -1,6 +1,6 @@
+from airflow_trainer_provider._cluster.conclusion import conclude
 from airflow_trainer_provider._cluster.jobs import JobRef
 from airflow_trainer_provider._cluster.wait_types import Assignment
-from airflow_trainer_provider._cluster.waiting import conclude
 from airflow_trainer_provider._lifecycle.policy import Limits, Wait
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot, gather
 from airflow_trainer_provider._objects import QUEUE_LABEL

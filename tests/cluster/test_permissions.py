@@ -30,7 +30,8 @@ def test_the_table_is_the_shipped_file():
         ("get", "localqueues", "kueue.x-k8s.io", "ml", 'ClusterRole "airflow-trainer-queues"'),
         ("get", "clustertrainingruntimes", "trainer.kubeflow.org", "", 'ClusterRole "airflow-trainer" '),
         ("list", "trainjobs", "trainer.kubeflow.org", "", 'ClusterRole "airflow-trainer-runtimes"'),
-        ("delete", "pods", "", "ml", "Ask the cluster's administrator"),
+        ("create", "pods/eviction", "", "ml", 'the Role "airflow-trainer-restarts"'),
+        ("delete", "secrets", "", "ml", "Ask the cluster's administrator"),
     ],
 )
 def test_a_refusal_names_the_least_role_that_would_do(verb, resource, group, namespace, fix):

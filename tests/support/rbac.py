@@ -16,7 +16,7 @@ def least_privileged(namespace, *, also=(), without=()):
     account = f"airflow-{uuid.uuid4().hex[:6]}"
     namespace.token(account)
     for role in yaml.safe_load_all(RBAC.read_text()):
-        if role["metadata"]["name"] not in ("airflow-trainer", *also):
+        if role["metadata"]["name"] not in ("airflow-trainer", "airflow-trainer-restarts", *also):
             continue
         name = f"{role['metadata']['name']}-{account}"
         rules = [
@@ -25,6 +25,8 @@ def least_privileged(namespace, *, also=(), without=()):
             for resource in rule["resources"]
             if (verbs := [verb for verb in rule["verbs"] if (verb, resource) not in without])
         ]
+        if not rules:
+            continue
         namespace.apply({**role, "metadata": {"name": name}, "rules": rules})
         namespace.apply(
             {
