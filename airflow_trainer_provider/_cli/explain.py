@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
+from airflow_trainer_provider._cli.explain_log import explain_log
 from airflow_trainer_provider._lifecycle import replay
 from airflow_trainer_provider._lifecycle.fields import namespace_of
 from airflow_trainer_provider._lifecycle.kinds import KINDS
@@ -28,11 +29,27 @@ _NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")  # Files that were joined keep their
 
 
 def explain(
-    file: Annotated[Path, typer.Argument(help="Saved `kubectl get` output or watch events; - is stdin.")],
+    file: Annotated[
+        Path | None, typer.Argument(help="Saved `kubectl get` output or watch events; - is stdin.")
+    ] = None,
+    log: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A saved log of a pod or a task; - is stdin.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The job, as NAME, NAMESPACE/NAME or KIND/NAME.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the job's whole state as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole answer as JSON.")] = False,
 ) -> None:
-    """Say what a job is doing and why, from saved objects. Needs no cluster."""
+    """Say what a job is doing and why, from saved objects or from its log. Needs no cluster."""
+    if log and (file or name):
+        raise typer.BadParameter("It goes with neither FILE nor --name.", param_hint="--log")
+    if log:
+        explain_log(log, as_json=as_json)
+    elif file:
+        _explain_objects(file, name, as_json=as_json)
+    else:
+        raise typer.BadParameter("Name a file of saved objects, or a log with --log.", param_hint="FILE")
+
+
+def _explain_objects(file: Path, name: str | None, *, as_json: bool) -> None:
     try:
         states = _judge(file, name, only_one=as_json)
     except RecursionError:

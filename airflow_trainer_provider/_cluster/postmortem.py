@@ -148,6 +148,8 @@ def _ending(pod: Pod | None, container: str | None) -> Object:
 
 def _finding(log: Sequence[str], ending: Object, remembered: str) -> Finding | None:
     """From the log. Where that is gone, from the termination message, or from what we quoted of that."""
+    if ending.get("reason") == "OOMKilled":
+        return Finding(Fault.HOST_MEMORY, "Its container was OOMKilled.", Blame.KNOWN)
     quoted = re.search(r"exited with code \d+(?: \(\w+\))?: (.*)", remembered, re.DOTALL)
     reported = result_of(ending).error or (quoted and quoted[1])
     message = f"error: {reported}" if reported else str(ending.get("message") or "")

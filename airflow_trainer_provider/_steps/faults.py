@@ -71,12 +71,14 @@ _SIGNS = (
     (signs.UNREACHABLE, Fault.ACCESS, Blame.KNOWN),
     (signs.BUG, Fault.PROGRAM, Blame.KNOWN),
     (signs.MISSING, Fault.IMAGE, Blame.RAISED),
+    (signs.NEIGHBOUR, Fault.HARDWARE, Blame.CRASH),
     (signs.CRASH, Fault.PROGRAM, Blame.CRASH),
     (signs.COLLECTIVE_TIMEOUT, Fault.COLLECTIVE_TIMEOUT, Blame.WAITED),
     (signs.BROKEN_DOWNLOAD, Fault.NETWORK, Blame.WAITED),
     (signs.NETWORK, Fault.NETWORK, Blame.WAITED),
     (signs.PEER_GONE, Fault.NETWORK, Blame.PEER_GONE),
     (signs.NCCL, Fault.NETWORK, Blame.VAGUE),
+    (signs.NPU, Fault.PROGRAM, Blame.VAGUE),
     (signs.SUMMARY, Fault.PROGRAM, Blame.SUMMARY),
 )
 _SIGNALS = {
@@ -93,15 +95,26 @@ _STEPS_OF_RECOVERY = 3  # The other ranks may still print a step or two after on
 def find_fault(lines: Iterable[str]) -> Finding | None:
     """None where the log shows no failure, or only one that training got over."""
     errors, exits = read_errors(lines)
-    found = [(error, finding) for error in errors if (finding := _judge(error))]
-    candidates = [finding for error, finding in found if not _got_over(error, found)]
+    findings = _lasting(errors)
     exits = [each for each in exits if each.steps_after < _STEPS_OF_RECOVERY]
-    if exits and (death := _death(exits[-1], candidates)):
-        candidates.insert(0 if death.blame is Blame.SUMMARY else len(candidates), death)
-    first = min(candidates, key=lambda finding: finding.blame, default=None)
-    if first and first.rank is None and exits:
-        first = first._replace(rank=exits[-1].rank)
+    deaths = [death for each in exits if (death := _death(each, findings))]
+    # A process's last words say more than its signal, and its signal more than the others' trouble.
+    named = [finding for finding in findings if finding.blame is Blame.KNOWN]
+    first = min([*named, *deaths, *findings], key=lambda finding: finding.blame, default=None)
+    if first and first.rank is None and len(exits) == 1:
+        first = first._replace(rank=exits[0].rank)
     return first
+
+
+def _lasting(errors: list[Error]) -> list[Finding]:
+    """Without those that training went on after: for good, or until the same process failed anew."""
+    judged = [(error, _judge(error)) for error in errors if error.steps_after < _STEPS_OF_RECOVERY]
+    last = {error.rank: error.steps_after for error, found in judged if found and found.blame <= Blame.RAISED}
+    return [
+        found
+        for error, found in judged
+        if found and error.steps_after <= last.get(error.rank, error.steps_after)
+    ]
 
 
 def _judge(error: Error) -> Finding | None:
@@ -123,6 +136,8 @@ def _judge_line(line: str, error: Error) -> Finding | None:
     if not (finding.sign or error.is_exception):
         return None
     blame = finding.blame if error.is_fatal else _HINTS.get(finding.blame, finding.blame)
+    if error.came_after_stop and not finding.sign:  # Much breaks as a program is shut down.
+        blame = Blame.SUMMARY
     return finding._replace(blame=blame, rank=error.rank)
 
 
@@ -134,14 +149,6 @@ def _recognise(line: str) -> Finding:
             start = found.end() + 100 - LINE_LIMIT if len(line) > LINE_LIMIT else 0
             return Finding(fault, (f"...{line[start:]}" if start > 0 else line)[:LINE_LIMIT], blame, sign)
     return Finding(Fault.PROGRAM, line[:LINE_LIMIT], Blame.RAISED)
-
-
-def _got_over(error: Error, found: list[tuple[Error, Finding]]) -> bool:
-    """Whether training went on after it: for good, or for long enough that the same process failed anew."""
-    return error.steps_after >= _STEPS_OF_RECOVERY or any(
-        later.steps_after < error.steps_after and later.rank == error.rank and finding.blame <= Blame.RAISED
-        for later, finding in found
-    )
 
 
 def _death(first: Exit, findings: list[Finding]) -> Finding | None:

@@ -46,7 +46,7 @@ def launch(command: Sequence[str]) -> int:
         print(f"error: Cannot start {command[0]}: {error.strerror}. Check the command.", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
     if code and not child.is_stopped and is_wanted():
-        lines = child.tail.decode(errors="replace").split("\n")
+        lines = redact(child.tail.decode(errors="replace")).split("\n")
         finding = find_fault(lines)
         if _deserves_restart(code, lines, finding):
             _report(finding)
@@ -75,7 +75,7 @@ def _result() -> dict[str, object]:
 
 def _report(finding: Finding | None) -> None:
     """The restart deletes the pod, and its log with it. A message of the program's own is left as it is."""
-    line = redact(finding.line) if finding else "The program asked for a restart."
+    line = finding.line if finding else "The program asked for a restart."
     with suppress(OSError):
         print(f"Exiting with code {RESTART_CODE}, so that the job restarts.", file=sys.stderr, flush=True)
         file = _result_file()

@@ -11,6 +11,7 @@ REPEATED_LINES = 15  # Of a program that failed, in the error of the step that r
 
 _MOST_ERRORS = 2000
 _LONGEST_LINE = 2000
+_STACK_DUMP = "stack| "
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 # Who speaks, as PyTorch, torchrun's --tee, mpirun, Ray and srun put it.
@@ -27,7 +28,8 @@ _ABORT = re.compile(r" *what\(\): +|Fatal Python error: ")
 _USAGE = re.compile(r"(?:[\w./-]+: )?error: |\S*python[\d.]*: can't open file ")
 # A logger's level, after no more than its time and name, or a tool that has no logger.
 _COMPLAINT = re.compile(
-    r"[^'\"{]{0,80}?(?:\b(?:ERROR|CRITICAL|FATAL)\b|\bNCCL WARN |NVRM: |amdgpu\b|\[Rank \d+\] Watchdog)"
+    r"(?:(?![a-z]{2} [a-z]{2}|INFO|DEBUG)[^'\"{]){0,100}?"
+    r"(?:\b(?:ERROR|CRITICAL|FATAL)\b|\bNCCL WARN |NVRM: |amdgpu\b|\[Rank \d+\] Watchdog)"
     r"|\[?[EF]\d{3,4} |\[[EF] |(?:[Ff]atal|Error|Last error)\b|(?:CUDA|Cuda|HIP|NCCL) (?:error|failure)|E[A-Z]\d{4}\b"
     r"|(?:\S*/)?(?:ba)?sh: |\S+\.sh: |\S+: error while loading|\S*python[\d.]*: |exec \S+: |Killed$|Segmentation fault"
     r"|Illegal instruction|Unexpected bus error|HW Exception|Memory access fault|Unable to determine the device|Xid\b"
@@ -37,16 +39,19 @@ _COMPLAINT = re.compile(
 _WARNING = re.compile(
     r"[^'\"{]{0,80}?(?:\bWARNING\b|Warning: |(?<!NCCL )\bWARN\b)|\[?W\d{3,4} |Exception ignored"
 )
-_HANDLED = re.compile(
-    r"(?i)\b(?:retrying|will retry|trying again|falling back|ignoring|skipping|recovered)\b"
-)
-_STEP = re.compile(
-    r"(?i)\b(?:global_)?(?:step|iter|iteration)\b[\"']?[ :=]+(\d+)|\b(\d+)/\d+ \[[\d:]+<|(\bloss[\"']?[ :=]+['\"]?\d[\d.]*)"
+_HANDLED = re.compile(r"(?i)\b(?:retrying|will retry|trying again|falling back|ignoring|ignored|recovered)\b")
+_RETRY = re.compile(r"(?i)(?!.*(?:nccl|c10d)).{0,100}\b(?:retrying|will retry|trying again|recovered)\b")
+_STOP = re.compile(r"Received \S+ death signal")
+_STEPS = (
+    re.compile(r"""(?i)\b(?:global_)?(?:step|iter|iteration|batch)["']?[ :=]+(\d+)"""),
+    re.compile(r"\b(\d+)/\d+ \[[\d:]+<"),
+    re.compile(r"""(?i)loss["']?[ :=]+["']?(\d[\d.]*)"""),
+    re.compile(r"(?i)\bepoch[ :=]+(\d[\d.]*)"),
 )
 _FINISHED = re.compile(r"\{'train_runtime': |Training completed\b")
 _EXIT = re.compile(
-    r"failed \(exitcode: (?P<torchrun>-?\d+)\) local_rank: .*|exits with return code = (?P<deepspeed>-?\d+)"
-    r"|exited on signal (?P<signal>\d+)|^error: (?:Rank \d+ ended|\S+ exited) with code (?P<ours>-?\d+)\."
+    r"failed \(exitcode: (?P<torchrun>-?\d{1,5})\) local_rank: .*|exits with return code = (?P<deepspeed>-?\d{1,5})"
+    r"|exited on signal (?P<signal>\d{1,5})|^error: (?:Rank \d+ ended|\S+ exited) with code (?P<ours>-?\d{1,5})\."
 )
 _ROOT_RANK = re.compile(r" +rank +: (\d{1,7}) \(local_rank")
 
@@ -57,6 +62,8 @@ class Error:
     rank: int | None
     is_exception: bool  # As opposed to a logged complaint, which counts only if it is a known one.
     is_fatal: bool  # It is printed as a dying process prints it.
+    was_handled: bool = False
+    came_after_stop: bool = False
     steps_after: int = 0
 
 
@@ -77,6 +84,8 @@ class _Speaker:
     is_chained: bool = False
     previous: str = ""
     last: Error | None = None
+    exit: Exit | None = None
+    in_root_cause: bool = False
 
 
 @dataclass
@@ -86,25 +95,26 @@ class _Reader:
     speakers: dict[str, _Speaker] = field(default_factory=dict)
     recent_steps: deque[str] = field(default_factory=lambda: deque(maxlen=4))
     steps: int = 0
-    in_root_cause: bool = False
     repeats: int = 0
+    is_stopping: bool = False
 
     def read(self, line: str) -> None:
-        if self.repeats:
-            self.repeats -= 1
-            return
-        if self.speakers and line.endswith("Its last lines tell why."):
-            self.repeats = REPEATED_LINES
         if bar := _BAR.match(line):
             self._note_progress(bar[0])
             line = line[bar.end() :]
         prefix = _SPEAKER.match(line)
         assert prefix
-        if not (text := line[prefix.end() :].rstrip()):
+        text = line[prefix.end() :].rstrip()
+        if self.repeats:
+            self.repeats -= 1
+            return
+        if self.speakers and text.endswith("Its last lines tell why."):
+            self.repeats = REPEATED_LINES
+        if not text or text.startswith(_STACK_DUMP):
             return
         speaker = self.speakers.setdefault(prefix[0].strip(), _Speaker())
         rank = int(prefix["rank"]) if prefix["rank"] else None
-        if not self._note_exit(text):
+        if not self._note_exit(speaker, text):
             self._hear(speaker, text, rank)
         speaker.previous = text
 
@@ -127,11 +137,18 @@ class _Reader:
                 self._add(speaker, Error([text], rank, is_exception=True, is_fatal=True))
             speaker.is_chained = False
         elif _EXCEPTION.match(text) or _USAGE.match(text):
-            line = text[len("error: ") :] if text.startswith("error: ") else text
-            self._add(speaker, Error([line], rank, is_exception=True, is_fatal=rank is not None))
+            self._add(speaker, Error([_unlabelled(text)], rank, is_exception=True, is_fatal=rank is not None))
         elif _HANDLED.search(text):
-            if self.errors and speaker.last is self.errors[-1][1] and speaker.previous in speaker.last.chain:
-                self.errors.pop()
+            if (
+                speaker.last
+                and speaker.previous in speaker.last.chain
+                and rank is None
+                and _RETRY.match(text)
+            ):
+                speaker.last.was_handled = True
+            self._note_progress(text)
+        elif _STOP.search(text):
+            self.is_stopping = True
         elif speaker.previous == "Last error:" or (_COMPLAINT.match(text) and not _WARNING.match(text)):
             is_fatal = speaker.previous == "Last error:"  # NCCL's exception goes on.
             self._add(speaker, Error([text], rank, is_exception=False, is_fatal=is_fatal))
@@ -139,29 +156,29 @@ class _Reader:
             self._note_progress(text)
 
     def _add(self, speaker: _Speaker, error: Error) -> None:
-        speaker.last = error
+        speaker.last, error.came_after_stop = error, self.is_stopping
         self.errors.append((self.steps, error))
 
     def _note_progress(self, text: str) -> None:
         """Many ranks may print the same step, and a bar draws it again and again."""
         if _FINISHED.search(text):
             self.steps += _MOST_ERRORS
-        elif (step := _STEP.search(text)) and (key := step[1] or step[2] or step[3]) not in self.recent_steps:
+        elif (key := _step_in(text)) and key not in self.recent_steps:
             self.recent_steps.append(key)
-            self.steps += 1
+            self.steps, self.is_stopping = self.steps + 1, False
 
-    def _note_exit(self, text: str) -> bool:
+    def _note_exit(self, speaker: _Speaker, text: str) -> bool:
         if text.startswith("Root Cause (first observed failure)"):
-            self.in_root_cause = True
-        elif self.in_root_cause and (rank := _ROOT_RANK.match(text)):
-            self.in_root_cause = False
-            if self.exits:
-                self.exits[-1][1].rank = int(rank[1])
-        elif ("exit" in text or text.startswith("error: ")) and (found := _EXIT.search(text)):
-            if found["ours"] and self.exits and self.exits[-1][0] == self.steps:
-                return True  # torchrun has just said the same.
-            code = -int(found["signal"]) if found["signal"] else int(found[found.lastindex or 0])
-            self.exits.append((self.steps, Exit(found[0] if found["torchrun"] else text, code)))
+            speaker.in_root_cause = True
+        elif speaker.in_root_cause and (rank := _ROOT_RANK.match(text)):
+            speaker.in_root_cause = False
+            if speaker.exit:
+                speaker.exit.rank = int(rank[1])
+        elif found := _EXIT.search(text):
+            if not (found["ours"] and speaker.exit):  # Or torchrun has just said the same.
+                code = -int(found["signal"]) if found["signal"] else int(found[found.lastindex or 0])
+                speaker.exit = Exit(found[0] if found["torchrun"] else _unlabelled(text), code)
+                self.exits.append((self.steps, speaker.exit))
         else:
             return False
         return True
@@ -176,7 +193,16 @@ def read_errors(lines: Iterable[str]) -> tuple[list[Error], list[Exit]]:
         error.steps_after = reader.steps - steps
     for steps, each in reader.exits:
         each.steps_after = reader.steps - steps
-    return [error for _, error in reader.errors], [each for _, each in reader.exits]
+    return [error for _, error in reader.errors if not error.was_handled], [each for _, each in reader.exits]
+
+
+def _unlabelled(text: str) -> str:
+    return re.sub("^error: ", "", text)
+
+
+def _step_in(text: str) -> str | None:
+    """What tells this line of progress from the last: the finest count that it has."""
+    return next((found[1] for pattern in _STEPS if (found := pattern.search(text))), None)
 
 
 def _ends_traceback(text: str, previous: str) -> bool:
@@ -185,4 +211,5 @@ def _ends_traceback(text: str, previous: str) -> bool:
 
 def _is_excuse(text: str) -> bool:
     """Whether it announces the traceback of an error that the program has caught."""
-    return text.startswith("Exception ignored") or bool(_HANDLED.search(text) and not _STEP.search(text))
+    announces = text.endswith(":") and _HANDLED.search(text)
+    return bool(announces or text.startswith("Exception ignored"))

@@ -2,7 +2,6 @@
 
 HARDWARE = (
     r"(?:CUDA|cuda|Cuda|HIP|Hip) (?:\w+ )?(?:error|failure|Error)\b.{0,60}(?:uncorrectable (?:ECC|NVLink)"
-    r"|ECC error|contained by the GPU's error containment|or a hardware error.{0,40}uncorrectable"
     r"|system not yet initialized)",
     r"CUDA_ERROR_(?:ECC|NVLINK)_UNCORRECTABLE|(?:cuda|hip)Error(?:ECC(?:Unc|NotC)|NvlinkUnc)orrectable",
     r"Error: (?:uncorrectable ECC error encountered|uncorrectable NVLink error detected)",
@@ -10,12 +9,15 @@ HARDWARE = (
     r"GPU has fallen off the bus|GPU is lost\b|NVML_?Error_?(?:GpuIsLost|ResetRequired)|GPU requires reset",
     r"Unable to determine the device handle for GPU",
     # Memory, NVLink, the bus and the GSP. Xids 13, 31, 43 and 45 come from programs, and 63 and 92 are corrected.
-    r"\bXid(?: \(PCI:[\w:.]+\))?:? (?:48|62|64|74|79|94|95|119|120|140|143|149)\b",
+    r"\bXid(?: \(PCI:[\w:.]+\))?:? (?:48|62|64|74|79|94|95|119|120|140|143)\b",
     r"HW Exception by GPU node.{0,80}reason ?: ?ECC|HSA_STATUS_ERROR_MEMORY_ECC",
     r"amdgpu.{0,80}uncorrectable hardware error",
     # Ascend's runtime, and torch_npu's names for its codes.
     r"(?:HBM MULTI BIT ECC|UCE) ERROR|(?i:hbm multi-?bit ecc error)|(?:error code is|retCode=) ?5070(?:10|53|54)\b",
 )
+
+# A device gives this too when the process on a neighbouring one has died.
+NEIGHBOUR = (r"Invalid access of peer GPU memory over nvlink or a hardware error|HCCS LINK ERROR",)
 
 GPU_MEMORY = (
     r"(?:CUDA|HIP|NPU|XPU|MPS backend|(?:CUDA|HIP) error:|\[CUDA\]:) out of memory",
@@ -43,6 +45,7 @@ SHARED_MEMORY = (
 
 DISK_FULL = (
     r"No space left on device|Disk quota exceeded|Not enough (?:free )?disk space|\bStorageFull\b",
+    r"^(?:The PVC|A disk) is full",
     r"PytorchStreamWriter failed writing file|inline_container\.cc:\d+\] \. unexpected pos \d+ vs",
 )
 
@@ -70,6 +73,7 @@ ACCESS = (
     r"AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|NoCredentialsError",
     r"Unable to locate credentials|DefaultCredentialsError|exceptions\.Forbidden|AuthenticationError",
     r"Authentication failed for|could not read Username|is a gated dataset|[Aa][Pp][Ii][ _]key not configured",
+    r"Access to \S+ was denied|The TLS certificate of \S+ is not trusted",
     r"^PermissionError|Permission denied|Read-only file system",
 )
 
@@ -78,14 +82,14 @@ UNREACHABLE = (
     r"NameResolutionError|Failed to resolve '|Could not resolve host|Failed to establish a new connection",
     r"^socket\.gaierror|urlopen error|ConnectTimeout|httpx\.ConnectError|EndpointConnectionError|ProxyError",
     r"couldn't connect to '?http|Couldn't reach '|Cannot connect to host|OfflineModeIsEnabled",
-    r"CERTIFICATE_VERIFY_FAILED",
+    r"CERTIFICATE_VERIFY_FAILED|Cannot reach the Hub|Could not connect to the endpoint URL",
 )
 
 BROKEN_DOWNLOAD = (
     r"IncompleteRead|ChunkedEncodingError|RemoteDisconnected|RemoteProtocolError|ClientPayloadError",
     r"ReadTimeout|Read timed out|Connection (?:broken|aborted\.)|ResponseStreamingError|httpx\.ReadError",
     r"\b(?:50[0234] Server Error|429 Client Error)|HTTP Error (?:429|50[0234])\b|\(SlowDown\)",
-    r"(?:Server|Client) error '(?:429|50[0234]) ",
+    r"(?:Server|Client) error '(?:429|50[0234]) |^The Hub failed for ",
 )
 
 BUG = (
@@ -99,8 +103,8 @@ BUG = (
 CRASH = (
     r"illegal memory access|unspecified launch failure|misaligned address|CUDA error: (?:an illegal|unknown)",
     r"unhandled cuda error|ncclUnhandledCudaError|ncclInternalError|NCCL error.{0,200}internal error",
-    r"(?:CUBLAS|CUDNN)_STATUS_|Invalid access of peer GPU memory|busy or unavailable",
-    r"Memory access fault by GPU|HW Exception by GPU|Segmentation fault|\bEZ9999\b",
+    r"(?:CUBLAS|CUDNN)_STATUS_|busy or unavailable",
+    r"Memory access fault by GPU|HW Exception by GPU|Segmentation fault|\bEZ9999\b|SUSPECT (?:MEM|REMOTE) ERROR",
     r"DataLoader worker \(pid.{0,100}exited unexpectedly|Pin memory thread exited unexpectedly",
 )
 
@@ -109,6 +113,7 @@ COLLECTIVE_TIMEOUT = (
     r"Heartbeat monitor timed out|Timed out waiting \d+ms for (?:send|recv) operation",
     r"failed to pass monitoredBarrier|Timed out initializing process group in store based barrier",
     r"\bEI0002\b|wait execution of the Notify register times out|HCCL watchdog.{0,200}timeout",
+    r"hccl fftsplus task timeout",
     r"DEADLINE_EXCEEDED: Barrier timed out",
 )
 
@@ -119,7 +124,7 @@ NETWORK = (
     r"client socket has (?:timed out|failed to connect to any)|nodes did not all meet",
     r"Timed out after \d+ seconds waiting for clients|DistStoreError|RendezvousTimeoutError|Socket Timeout",
     r"connectFullMesh failed|gloo.{0,200}(?:Connect timeout|timed out connecting|No route to host)",
-    r"\bEI00(?:06|13)\b|Getting socket times out|hcclCommInitRootInfo.{0,200}error code is 9\b",
+    r"\bEI00(?:06|13)\b|Getting socket times out|HCCL OP RETRY FAILED|hcclCommInitRootInfo.{0,200}error code is 9\b",
     r"Network is unreachable|No route to host|\[Errno 110\] Connection timed out",
 )
 
@@ -133,15 +138,19 @@ PEER_GONE = (
     r"(?:Received|Observed) (?:a |flight recorder )?dump signal|Rank \d+ successfully reached monitoredBarrier",
 )
 
-NCCL = (r"NCCL [Ee]rror.{0,200}unhandled system error|ncclSystemError|ERR02200 DIST call hccl api failed",)
+NCCL = (r"NCCL [Ee]rror.{0,200}unhandled system error|ncclSystemError",)
+
+# Ascend's runtime says what happened in the lines after these.
+NPU = (r"(?:NPU|OPS|HCCL) function error|ACL stream synchronize failed|The Inner error is reported as above",)
 
 # A launcher's way of saying that something under it failed.
 SUMMARY = (
     r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception|RayTaskError|CheckpointException",
     r"Its (?:log tells|last lines tell) why|Caught \w+ in (?:DataLoader worker|pin memory thread|replica)",
+    r"JobFailedError|AirflowException",
     r"^BrokenPipeError|^EOFError$|^_?queue\.Empty|ERR99999|the step's log has the traceback",
 )
 
 STOPPED = (
-    r"SignalException|^KeyboardInterrupt|^SystemExit|\bTerminated$|stopped by SIGTERM|asked for a restart",
+    r"SignalException|^KeyboardInterrupt|^SystemExit|\bTerminated\.?$|stopped by SIGTERM|asked for a restart",
 )
