@@ -2,25 +2,23 @@
 
 import asyncio
 import contextvars
-import gc
-import importlib
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from airflow_trainer_provider._airflow.importing import import_aside
 from airflow_trainer_provider._airflow.settings import local_home, setting
 from airflow_trainer_provider._airflow.supervisor import ask
 from airflow_trainer_provider._cluster.api import Api
-from airflow_trainer_provider._cluster.observer import Observer
 from airflow_trainer_provider.exceptions import InvalidInputError
 
 if TYPE_CHECKING:
     from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 
     from airflow_trainer_provider._cluster.credentials import Credentials
+    from airflow_trainer_provider._cluster.observer import Observer
 
 _LINGER_SECONDS = 60.0
 _LOCAL_MODULES = ("airflow_trainer_provider._local.api",)
@@ -48,7 +46,7 @@ class Backend:
                 raise InvalidInputError(f'Unknown backend "{other}". Use "kubernetes" or "local".')
 
     async def connect(self) -> Api:
-        await asyncio.to_thread(_import, *(_LOCAL_MODULES if self.local_home else _CLUSTER_MODULES))
+        await import_aside(*(_LOCAL_MODULES if self.local_home else _CLUSTER_MODULES))
         if self.local_home:
             from airflow_trainer_provider._local.api import LocalApi
 
@@ -58,7 +56,7 @@ class Backend:
         return KubernetesApi(self._credentials)
 
     @asynccontextmanager
-    async def shared_observer(self) -> AsyncIterator[Observer]:
+    async def shared_observer(self) -> AsyncIterator["Observer"]:
         """The one observer of this backend that all waiters on the running event loop share."""
         key = (asyncio.get_running_loop(), self)
         if key not in _shares:
@@ -95,18 +93,6 @@ def _log_in(hook: "KubernetesHook") -> "Credentials":
     return from_configuration(configuration, namespace)
 
 
-@cache
-def _import(*modules: str) -> None:
-    """Call it in a thread, as these imports would stall every trigger in the process.
-
-    So would each full garbage collection, were it to walk through all that Airflow and they have loaded.
-    """
-    gc.freeze()
-    for module in modules:
-        importlib.import_module(module)
-    gc.freeze()
-
-
 class _Share:
     """Keeps an observer open while it has users and a little longer, so that it outlives any one trigger."""
 
@@ -119,7 +105,9 @@ class _Share:
         self._keeper = asyncio.create_task(self._keep(), context=contextvars.Context())
 
     @asynccontextmanager
-    async def use(self) -> AsyncIterator[Observer]:
+    async def use(self) -> AsyncIterator["Observer"]:
+        from airflow_trainer_provider._cluster.observer import Observer
+
         self._count(+1)
         try:
             api = await asyncio.shield(self._opened)
