@@ -29,7 +29,7 @@ from airflow_trainer_provider._lifecycle.job_view import (
     pods_of,
     status_of,
 )
-from airflow_trainer_provider._lifecycle.progress_parsing import Reading, read_line, read_status
+from airflow_trainer_provider._lifecycle.progress_parsing import Reading, read_status
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import JobState
 from airflow_trainer_provider._objects import Object, dig
@@ -115,14 +115,10 @@ class TabWriter:
                 self._trainer_status = reading
                 self._progress(reading, "")
 
-    def heard(self, reading: Reading | str, speaker: str = "") -> None:
-        if isinstance(reading, str):
-            speaker, _, text = reading[1:].partition("] ")
-            return self.heard(found, speaker) if (found := read_line(text)) else None
+    def heard(self, reading: Reading, speaker: str) -> None:
         if self._active and speaker.startswith("rank "):
             with self._harmless():
                 self._progress(reading, speaker)
-        return None
 
     async def close(self, outcome: Outcome | None) -> None:
         if not self._active:

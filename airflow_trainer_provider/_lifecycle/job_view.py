@@ -55,9 +55,13 @@ def pods_of(state: JobState, snapshot: Snapshot) -> Object:
     """The part of the status that lists pods: all of a few, and of many those in trouble first."""
     pods = ranked(snapshot)
     culprit = state.failure and state.failure.pod
-    shown = sorted(pods, key=lambda pod: (pod.name != culprit, pod.phase in ("Running", "Succeeded")))
+    shown = sorted(pods, key=lambda pod: (pod.name != culprit, _phase(pod) in ("Running", "Succeeded")))
     names = {pod.name for pod in shown[:MAX_PODS]}
     return {"pods": [_row(pod) for pod in pods if pod.name in names], "pod_count": len(pods)}
+
+
+def _phase(pod: Pod) -> str:
+    return "Lost" if pod.is_lost else "Stopping" if pod.is_stopping else pod.phase
 
 
 def _row(pod: Pod) -> Object:
@@ -68,7 +72,7 @@ def _row(pod: Pod) -> Object:
         "name": pod.name,
         "rank": pod.rank,
         "node": dig(pod.obj, "spec", "nodeName"),
-        "phase": pod.phase,
+        "phase": _phase(pod),
         "reason": clipped(dig(details[0], "reason", default=""), 60) or None,
         "exit_code": ended[0]["exitCode"] if ended else None,
         "restarts": sum(each.get("restartCount") or 0 for each in pod.containers),
