@@ -55,6 +55,7 @@ class Airflow:
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self.home / "passwords.json"),
             "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": self._database.url,
+            "AIRFLOW__TRAINER__DEFER_AFTER": "0",  # Or most jobs would end before a triggerer saw them.
             "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",  # Its first answer is slow.
             "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "2",
             **(settings or {}),
@@ -65,12 +66,15 @@ class Airflow:
         self._processes = []
         self._http = httpx.Client(base_url=self.url, timeout=120)
 
-    def start(self):
+    def start_database(self):
         (self.home / "config").mkdir(parents=True, exist_ok=True)
         (self.home / "config" / "airflow_local_settings.py").write_text(_PRELOAD)
         (self.home / "passwords.json").write_text(json.dumps({"admin": self.password}))
         self._processes.append(self._database.start())
         self.cli("db", "migrate")
+
+    def start(self):
+        self.start_database()
         server = self._spawn("api-server")
         self.cli("dags", "reserialize")
         self._scheduler = self._spawn("scheduler", "--skip-serve-logs")
