@@ -19,14 +19,13 @@ class LineReader:
     """
 
     def __init__(self, cursor: str = "", *, drawings: bool = False) -> None:
-        second, count, drawn, *_ = (*cursor.split(" "), "", "")
+        second, count, bar, given, *_ = (*cursor.split(" "), "", "", "")
         self._second = second.encode()
         self._count = self._replayed = int(count) if count.isdigit() else 0
         self._wants_drawings = drawings
-        self._given = (
-            int(drawn) if drawn.isdigit() else 0
-        )  # Of the first line that the cursor does not cover.
-        self._drawn = 0  # Of the unfinished line, on this connection.
+        self._bar = bar.encode()  # The stamp of the unfinished line,
+        self._given = int(given) if given.isdigit() else 0  # and how many of its drawings were handed on.
+        self._drawn = 0  # How many have come on this connection.
         self._may_be_a_tail = bool(second)
         self._unfinished = b""
 
@@ -37,7 +36,7 @@ class LineReader:
     @property
     def cursor(self) -> str:
         if self._given:
-            return f"{self._second.decode()} {self._count} {self._given}"
+            return f"{self._second.decode()} {self._count} {self._bar.decode()} {self._given}"
         return f"{self._second.decode()} {self._count}" if self._second else ""
 
     def feed(self, chunk: bytes) -> list[bytes]:
@@ -87,11 +86,14 @@ class LineReader:
 
     def _drawings(self, line: bytes) -> list[Drawing]:
         """Those that have been drawn over. The last is the line itself, or is still being written."""
-        drawn = [each for each in _split(line)[1].split(b"\r") if each][:-1]
+        stamp, body = _split(line)
+        if stamp.rstrip() != self._bar:  # As when the node has rotated the start of the line away.
+            self._bar, self._given = stamp.rstrip(), 0
+        drawn = [each for each in body.split(b"\r") if each][:-1]
         fresh = drawn[max(self._given - self._drawn, 0) :]
         self._drawn += len(drawn)
         self._given = max(self._given, self._drawn)
-        return [Drawing(each[:MAX_LINE_BYTES]) for each in fresh if not each.isspace()]
+        return [Drawing(each[:MAX_LINE_BYTES]) for each in fresh]
 
 
 def text_of(line: bytes) -> str:

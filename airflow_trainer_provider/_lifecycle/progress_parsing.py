@@ -1,125 +1,89 @@
-"""Finds how far training has got in a log line, or in a TrainJob's status."""
+"""Finds how far training has got in a container's log, or in a TrainJob's status."""
 
-import json
-import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
 
+from airflow_trainer_provider._lifecycle.bars import ANY_BAR, NamedBars, read_bar
+from airflow_trainer_provider._lifecycle.hugging_face import TrainerLog
+from airflow_trainer_provider._lifecycle.log_formats import FORMATS
+from airflow_trainer_provider._lifecycle.reading import Activity, Reading, count, metrics_of
 from airflow_trainer_provider._objects import Object, dig
 
-Unit = Literal["step", "epoch", "percent"]
-Activity = Literal["saving", "evaluating"]
+__all__ = ["SOURCES", "Activity", "Reader", "Reading", "read_status"]
 
 # When a job reports in several ways, the last of these that it uses is believed.
-SOURCES = ("trainerStatus", "Hugging Face", "Megatron", "airflow_trainer")
-MAX_METRICS = 12
-
-_NAME = re.compile(r"[A-Za-z][\w ./()-]{0,39}")
-_ALIASES = {
-    **dict.fromkeys(("lm_loss", "train/loss"), "loss"),
-    **dict.fromkeys(("eval_loss", "val_loss", "eval/loss"), "validation_loss"),
-}
-_HF_LOG = re.compile(r"\{'(?:loss|eval_loss)': [^{}]*\}")
-_HF_PAIR = re.compile(r"'([^']{1,40})': '?([^,'}]{1,40})")
-_HF_EPOCHS = re.compile(r"\bNum Epochs = ([\d,]{1,12})$")
-_MEGATRON_LOG = re.compile(r"\biteration +(\d{1,12})/ *(\d{1,12}) \|(.*)")
-_MEGATRON_VALIDATION = re.compile(
-    r"\bvalidation loss at iteration (\d{1,12})(?: on validation set)? \| lm loss value: (\S+)"
+SOURCES = (
+    *(ANY_BAR, "trainerStatus", "DeepSpeed", "Lightning", "torchtune", "torchtitan", "Hugging Face"),
+    *("Megatron", "NeMo", "ms-swift", "verl", "airflow_trainer"),
 )
 
-
-@dataclass(frozen=True)
-class Reading:
-    source: str
-    unit: Unit
-    at: float | None = None
-    total: float | None = None
-    metrics: dict[str, float | None] = field(default_factory=dict)  # None stands for NaN and infinity.
-    remaining_seconds: float | None = None
-    activity: Activity | None = None  # A save or an evaluation has begun, or goes on.
-    advanced: bool = (
-        False  # Training has moved since the last reading, even if `at` is too coarse to show it.
-    )
-
-    @property
-    def not_finite(self) -> bool:
-        return self.metrics.get("loss", 0) is None
+_MAX_TEXT = 8 * 1024
+_COLOURS = re.compile(r"\x1b\[[0-9;]{0,40}[A-Za-z]")
+_EPOCHS = re.compile(r"(?:^epochs: |`max_epochs=)(\d{1,9})\b")  # torchtune's config, Lightning's last words
 
 
 class Reader:
-    """Reads one container's lines and drawings, in order."""
+    """Reads one container's lines and drawings, in order. `midway` says that training began before the first."""
 
-    def __init__(self) -> None:
-        self._at: float | None = None
+    def __init__(self, *, midway: bool = False) -> None:
+        self._trainer, self._bars = TrainerLog(midway=midway), NamedBars()
+        self._places: dict[tuple[str, str], float] = {}
+        self._validation_loss: float | None = 0
+        self._since_bar = ""  # "bar" after a nameless bar, and "blank" once that has been wiped.
 
     def read(self, text: str) -> Reading | None:
-        if (reading := read_line(text)) and reading.at not in (None, self._at):
-            self._at = reading.at
-            return replace(reading, advanced=True)
+        """Most lines say nothing of progress, so each pattern is tried only after a plain search."""
+        if not text:
+            return None
+        text = text[:_MAX_TEXT]
+        if "\x1b" in text:
+            text = _COLOURS.sub("", text)
+        if not (reading := self._parse(text)):
+            return None
+        if reading.at is not None:
+            key = reading.source, reading.unit
+            reading.advanced |= reading.at != self._places.get(key, 0)
+            self._places[key] = reading.at
+        if reading.source == "NeMo":  # It repeats its last validation loss on every line.
+            last, self._validation_loss = self._validation_loss, reading.metrics.get("validation_loss", 0)
+            if last == self._validation_loss:
+                reading.metrics.pop("validation_loss", None)
         return reading
 
+    def _parse(self, text: str) -> Reading | None:
+        before, self._since_bar = self._since_bar, ""
+        if text.isspace():
+            self._since_bar = before and "blank"
+            return None
+        said = self._line(text, bar_was_blanked=before == "blank")
+        # A line may follow on from an unfinished bar. If it gives a place of its own, the bar is not needed.
+        if (said and said.source) or "| " not in text or not (bar := read_bar(text)):
+            return said
+        if bar.name or "loss=" in bar.postfix:
+            shown = self._bars.read(bar)
+        else:
+            shown, self._since_bar = self._trainer.bar(bar), "bar"
+        if said and shown:
+            shown.activity = said.activity
+        return shown or said
 
-def read_line(text: str) -> Reading | None:
-    """Most lines say nothing of progress, so each pattern is tried only after a plain search."""
-    if '"airflow_trainer"' in text:
-        return _our_own(text)
-    if "loss': " in text and (found := _HF_LOG.search(text)):
-        # Its step is only in a progress bar, which has been drawn over by the time that the line ends.
-        metrics = _metrics(_HF_PAIR.findall(found[0]))
-        epoch = _count(metrics.pop("epoch", None))
-        return None if epoch is None else Reading("Hugging Face", "epoch", epoch, metrics=metrics)
-    if "Num Epochs" in text and (found := _HF_EPOCHS.search(text.rstrip())):
-        return Reading("Hugging Face", "epoch", total=_count(found[1].replace(",", "")))
-    if "iteration " in text:
-        if found := _MEGATRON_LOG.search(text):
-            pairs = (part.partition(":")[::2] for part in found[3].split("|"))
-            return Reading("Megatron", "step", int(found[1]), int(found[2]), _metrics(pairs))
-        if found := _MEGATRON_VALIDATION.search(text):
-            return Reading("Megatron", "step", int(found[1]), None, _metrics([("validation_loss", found[2])]))
-    return None
+    def _line(self, text: str, *, bar_was_blanked: bool) -> Reading | None:
+        if "{'" in text and (reading := self._trainer.log(text, bar_was_blanked=bar_was_blanked)):
+            return reading
+        for marker, parse in FORMATS:
+            if marker in text and (reading := parse(text)):
+                return reading
+        if "epochs" in text and (found := _EPOCHS.search(text)):
+            return self._bars.lasts(int(found[1]))
+        return self._trainer.header(text) if " = " in text else None
 
 
 def read_status(job: Object) -> Reading | None:
     if not (status := dig(job, "status", "trainerStatus")):
         return None
-    metrics = _metrics((each.get("name", ""), each.get("value")) for each in status.get("metrics") or ())
-    done, remaining = (_count(status.get(key)) for key in ("progressPercentage", "estimatedRemainingSeconds"))
+    metrics = metrics_of((each.get("name", ""), each.get("value")) for each in status.get("metrics") or ())
+    done, remaining = (count(status.get(key)) for key in ("progressPercentage", "estimatedRemainingSeconds"))
     return Reading("trainerStatus", "percent", done, 100, metrics, remaining)
 
 
-def _our_own(text: str) -> Reading | None:
-    try:
-        data, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
-    except (RecursionError, ValueError):
-        return None
-    if data.pop("airflow_trainer", None) != 1 or (step := _count(data.pop("step", None))) is None:
-        return None
-    total = _count(data.pop("total", None))
-    return Reading(
-        "airflow_trainer", "step", step, total, _metrics(data.items()), activity=data.get("activity")
-    )
-
-
-def _metrics(pairs: Iterable[tuple[str, Any]]) -> dict[str, float | None]:
-    metrics: dict[str, float | None] = {}
-    for name, value in pairs:
-        name = name.strip().replace(" ", "_")
-        name = _ALIASES.get(name, name)
-        has_room = len(metrics) < MAX_METRICS or name in _ALIASES.values()
-        if has_room and _NAME.fullmatch(name) and (number := _number(value)) is not None:
-            metrics[name] = number if abs(number) < 1e100 else None
-    return metrics
-
-
-def _number(value: Any) -> float | None:
-    try:
-        return None if isinstance(value, bool) else float(value)
-    except (OverflowError, TypeError, ValueError):
-        return None
-
-
-def _count(value: Any) -> float | None:
-    number = _number(value)
-    return number if number is not None and math.isfinite(number) and 0 <= number < 1e15 else None
+def read_line(text: str) -> Reading | None:
+    return Reader().read(text)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_trainer_provider._lifecycle.curve import MAX_POINTS, TrainingProgress
-from airflow_trainer_provider._lifecycle.progress_parsing import read_line, read_status
+from airflow_trainer_provider._lifecycle.progress_parsing import Reader, read_status
 from airflow_trainer_provider._lifecycle.snapshot import slim
 from tests.lifecycle.objects import trainjob
 
@@ -15,14 +15,18 @@ MEGATRON = (
 )
 
 
+def read_line(text):
+    return Reader().read(text)
+
+
 def ours(step, loss, total=100, **more):
     return json.dumps({"airflow_trainer": 1, "step": step, "total": total, "loss": loss, **more})
 
 
 def after(*lines, training=None, speaker="rank 0", apart=0):
-    training = training or TrainingProgress()
+    training, reader = training or TrainingProgress(), Reader()
     for index, line in enumerate(lines):
-        training.add(read_line(line), speaker, index * apart)
+        training.add(reader.read(line), speaker, index * apart)
     return training
 
 
@@ -64,8 +68,8 @@ def test_progress_is_read_from_ordinary_log_lines(line, unit, at, total, metric)
 @pytest.mark.parametrize(
     "line",
     [
-        "{'train_runtime': 12.0, 'train_loss': 1.0, 'epoch': 3.0}",
-        "saving checkpoint at iteration 10 to /mnt",
+        "{'train_loss': 1.0, 'epoch': 3.0}",
+        "loading checkpoint at iteration 10 from /mnt",
         '{"airflow_trainer": 2, "step": 1}',
         '{"airflow_trainer": 1, "step": -1}',
         '{"airflow_trainer": 1, "step": NaN}',
