@@ -21,6 +21,7 @@ from airflow_trainer_provider._cluster.api import (
 from airflow_trainer_provider._cluster.resources import PENDING_WORKLOADS, PODS, Resource
 from airflow_trainer_provider._cluster.retries import DENIED_PAUSE, pauses
 from airflow_trainer_provider._lifecycle.pods import in_trouble
+from airflow_trainer_provider._lifecycle.queueing import position_range
 from airflow_trainer_provider._lifecycle.snapshot import slim
 from airflow_trainer_provider._objects import Object, labels_of, name_of
 
@@ -213,7 +214,11 @@ class QueuePositions(Feed):
             fresh, error = {}, refusal
         if type(error) is not type(self.error):
             self._notify(self.listeners)
-        self._notify(key for key in self.listeners if fresh.get(key) != self.positions.get(key))
+        self._notify(
+            key
+            for key in self.listeners
+            if position_range(fresh.get(key)) != position_range(self.positions.get(key))
+        )
         self.positions, self.error = fresh, error
 
 

@@ -131,7 +131,7 @@ def _facts(snapshot: Snapshot, pods: Sequence[Pod]) -> JobState:
     admitted_at = changed_at(condition(workload, "Admitted")) or resumed_at
     if workload is None and not snapshot.kind.is_suspended(job):
         admitted_at = admitted_at or created_at(job)
-    launched_at = latest([admitted_at, resumed_at, *(pod.created_at for pod in pods)])
+    launched_at = latest([admitted_at, resumed_at, *[pod.created_at for pod in pods]])
     return JobState(
         kind=job["kind"],
         namespace=namespace_of(job),
@@ -160,8 +160,10 @@ def _setback(pods: Sequence[Pod]) -> Cause | None:
 
 def _accelerators(pods: Sequence[Pod]) -> int:
     """A pod that has ended still counts, until another has taken its place."""
-    newest = {pod.place: pod for pod in pods}
-    return sum(pod.accelerators for pod in pods if pod.is_live or newest[pod.place] is pod)
+    counted = [pod for pod in pods if pod.is_live]
+    if len(counted) < len(pods):
+        counted += [pod for pod in {pod.place: pod for pod in pods}.values() if not pod.is_live]
+    return sum(pod.accelerators for pod in counted)
 
 
 def _started_at(snapshot: Snapshot, pods: Sequence[Pod], admitted_at: float | None) -> float | None:
@@ -180,12 +182,11 @@ def _deserted_at(snapshot: Snapshot, pods: Sequence[Pod], launched_at: float | N
     """When a rank last exited with 0 before the newest pod came, where ranks work together."""
     if snapshot.kind.name == "Job" or snapshot.kind.quorum(snapshot.job) is not None:
         return None
+    if not (done := [pod for pod in pods if pod.phase == "Succeeded" and not is_deleting(pod.obj)]):
+        return None
     newest = {pod.group for pod in pods if pod.created_at == launched_at}
     return latest(
-        at
-        for pod in pods
-        if pod.phase == "Succeeded" and not is_deleting(pod.obj) and pod.group in newest
-        if (at := pod.finished_at) and at <= (launched_at or 0)
+        at for pod in done if pod.group in newest if (at := pod.finished_at) and at <= (launched_at or 0)
     )
 
 

@@ -13,12 +13,13 @@ class Departures:
 
     def __init__(self, everyone: Sequence[Pod], current: Sequence[Pod], admitted_at: float | None) -> None:
         self._current, self._admitted_at = current, admitted_at or 0
-        self.lost_pods = [pod for pod in everyone if pod.is_lost]
+        idle = [pod for pod in everyone if not pod.is_live]
+        self.lost_pods = [pod for pod in idle if pod.is_lost]
         self.lost_nodes = _nodes(self.lost_pods)
         # Some controllers do not wait for the old pod before they start another.
-        taken = {pod.place for pod in current if pod.is_live}
+        taken = {pod.place for pod in current if pod.is_live} if idle else set()
         self._lost = [pod for pod in self.lost_pods if pod.place not in taken]
-        self._stopping = [pod for pod in everyone if pod.is_stopping and pod.place not in taken]
+        self._stopping = [pod for pod in idle if pod.is_stopping and pod.place not in taken]
 
     @property
     def killed_at(self) -> float | None:

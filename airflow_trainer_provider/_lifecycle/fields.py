@@ -22,11 +22,11 @@ def _parsed(text: str) -> float | None:
 
 
 def earliest(times: Iterable[float | None]) -> float | None:
-    return min((time for time in times if time is not None), default=None)
+    return min([time for time in times if time is not None], default=None)
 
 
 def latest(times: Iterable[float | None]) -> float | None:
-    return max((time for time in times if time is not None), default=None)
+    return max([time for time in times if time is not None], default=None)
 
 
 def uid_of(obj: Object | None) -> str:

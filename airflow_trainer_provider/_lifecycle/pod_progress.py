@@ -10,7 +10,6 @@ from airflow_trainer_provider._lifecycle.fields import (
     last_seen_at,
     latest,
     quote,
-    uid_of,
 )
 from airflow_trainer_provider._lifecycle.pods import Pod
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
@@ -137,7 +136,7 @@ def _stuck(reason: Reason, cause: str, fix: str) -> Explanation:
 
 
 def _events_of(pod: Pod, snapshot: Snapshot) -> list[Object]:
-    events = [event for event in snapshot.events if dig(event, "involvedObject", "uid") == uid_of(pod.obj)]
+    events = [event for event in snapshot.events if dig(event, "involvedObject", "uid") == pod.uid]
     return sorted(events, key=lambda event: (last_seen_at(event), event.get("type") != "Warning"))
 
 

@@ -21,6 +21,7 @@ from airflow_trainer_provider._lifecycle.fields import (
     uid_of,
 )
 from airflow_trainer_provider._lifecycle.kinds.jobset import ATTEMPT_LABEL, group_of
+from airflow_trainer_provider._lifecycle.memo import Memo
 from airflow_trainer_provider._lifecycle.state import Interruption
 from airflow_trainer_provider._objects import Object, dig, is_accelerator, name_of
 
@@ -64,6 +65,10 @@ class Pod:
     @cached_property
     def name(self) -> str:
         return name_of(self.obj)
+
+    @cached_property
+    def uid(self) -> str:
+        return uid_of(self.obj)
 
     @cached_property
     def generation(self) -> int:
@@ -205,22 +210,32 @@ def in_trouble(pod: Object) -> bool:
 
 
 class Roster:
-    """Keeps a job's `Pod`s from one look to the next. A watch replaces an object, and never changes one."""
+    """Keeps what is known of a job's pods from one look to the next. A watch never changes an object in place."""
 
     def __init__(self) -> None:
+        self.members = Memo[list[int]]()  # Which of the pods that `gather` was last offered are the job's.
+        self._seating = Memo[list[tuple[int, Pod]]]()
         self._objects: Sequence[Object] | None = None
         self._pods: list[Pod] = []
 
     def ranked(self, snapshot: "Snapshot") -> Sequence[Pod]:
-        if snapshot.pods is not self._objects:
-            known = {id(pod.obj): pod for pod in self._pods}
-            ranks = snapshot.kind.ranks(snapshot.job, snapshot.any_jobset, snapshot.pods)
-            pods = [
-                pod if (pod := known.get(id(obj))) and pod.rank == rank else Pod(obj, rank)
-                for obj, rank in zip(snapshot.pods, ranks, strict=True)
-            ]
-            self._objects, self._pods = snapshot.pods, sorted(pods, key=attrgetter("order"))
+        if (objects := snapshot.pods) is not self._objects:
+            seats = self._seating.get(objects, (snapshot.job, snapshot.jobset), lambda: self._seat(snapshot))
+            for seat, (index, pod) in enumerate(seats):
+                if pod.obj is not objects[index]:
+                    seats[seat] = index, Pod(objects[index], pod.rank)
+            self._objects, self._pods = objects, [pod for _, pod in seats]
         return self._pods
+
+    def _seat(self, snapshot: "Snapshot") -> list[tuple[int, Pod]]:
+        """Each pod in the order of ranks, with its index in the snapshot."""
+        known = {id(pod.obj): pod for pod in self._pods}
+        ranks = snapshot.kind.ranks(snapshot.job, snapshot.any_jobset, snapshot.pods)
+        pods = [
+            pod if (pod := known.get(id(obj))) and pod.rank == rank else Pod(obj, rank)
+            for obj, rank in zip(snapshot.pods, ranks, strict=True)
+        ]
+        return sorted(enumerate(pods), key=lambda seat: seat[1].order)
 
 
 def ranked(snapshot: "Snapshot") -> Sequence[Pod]:
@@ -230,7 +245,7 @@ def ranked(snapshot: "Snapshot") -> Sequence[Pod]:
 
 def generation(snapshot: "Snapshot") -> int:
     restarts = dig(snapshot.any_jobset, "status", "restarts", default=0)
-    return max([restarts, *(pod.generation for pod in ranked(snapshot))])
+    return max([restarts, *map(attrgetter("generation"), ranked(snapshot))])
 
 
 def current(snapshot: "Snapshot") -> list[Pod]:
@@ -240,15 +255,14 @@ def current(snapshot: "Snapshot") -> list[Pod]:
 
 
 def glimpsed(snapshot: "Snapshot") -> Sequence[Pod]:
-    return ranked(replace(snapshot, pods=snapshot.glimpses, roster=Roster()))
+    return ranked(replace(snapshot, pods=snapshot.glimpses, roster=Roster())) if snapshot.glimpses else ()
 
 
 def log_sources(snapshot: "Snapshot", ranks: Collection[int] | None) -> list[LogSource]:
     """The containers that have a log, in the order that they ran. Initializers are always among them."""
     sources = []
-    for pod in sorted(ranked(snapshot), key=attrgetter("generation")):
-        if ranks is not None and pod.rank is not None and pod.rank not in ranks:
-            continue
+    wanted = [pod for pod in ranked(snapshot) if ranks is None or pod.rank is None or pod.rank in ranks]
+    for pod in sorted(wanted, key=attrgetter("generation")):
         who = pod.group if pod.rank is None else f"rank {pod.rank}"
         for container in pod.init_containers + pod.containers:
             running = dig(container, "state", "running") is not None
@@ -256,7 +270,7 @@ def log_sources(snapshot: "Snapshot", ranks: Collection[int] | None) -> list[Log
                 name, restarts = container["name"], dig(container, "restartCount", default=0)
                 label = who if pod.containers == [container] else f"{who} {name}"
                 running = running and holds_resources(pod.obj)
-                sources.append(LogSource(pod.name, uid_of(pod.obj), name, restarts, pod.rank, running, label))
+                sources.append(LogSource(pod.name, pod.uid, name, restarts, pod.rank, running, label))
     return sources
 
 

@@ -103,7 +103,15 @@ def gather(
         )
 
     jobs = labelled(by_kind["Job"]) if "Job" in kind.children else ()
-    pods, glimpsed = labelled(by_kind["Pod"]), labelled(glimpses)
+    offered, roster = by_kind["Pod"], roster or Roster()
+
+    def choose() -> list[int]:
+        indexes = {id(pod): index for index, pod in enumerate(offered)}
+        return [indexes[id(pod)] for pod in labelled(offered)]
+
+    context = uid_of(job), jobset_uid, selectors, frozenset(family.strangers)
+    pods = tuple(map(offered.__getitem__, roster.members.get(offered, context, choose)))
+    glimpsed = labelled(glimpses)
     workload = max(
         (
             obj
@@ -114,9 +122,7 @@ def gather(
         default=None,
     )
     events = _about(by_kind["Event"], [job, workload, jobset, *jobs], pods)
-    return Snapshot(
-        job, workload, jobset, jobs, pods, events, frozenset(unseen), glimpsed, roster or Roster()
-    )
+    return Snapshot(job, workload, jobset, jobs, pods, events, frozenset(unseen), glimpsed, roster)
 
 
 class _Family:
@@ -125,7 +131,7 @@ class _Family:
     def __init__(self, job: Object) -> None:
         self._kind, self._uid, self._namespace = job["kind"], uid_of(job), namespace_of(job)
         self._born = created_at(job) or 0
-        self._strangers: set[str] = set()
+        self.strangers: set[str] = set()
 
     def members(self, candidates: Iterable[Object]) -> tuple[Object, ...]:
         """Oldest first."""
@@ -136,14 +142,14 @@ class _Family:
                 continue
             created = moment(metadata.get("creationTimestamp")) or 0
             if 0 < created < self._born or any(map(self._is_stranger, metadata.get("ownerReferences") or ())):
-                self._strangers.add(uid_of(obj))
+                self.strangers.add(uid_of(obj))
             else:
                 kept.append((created, str(metadata.get("name") or ""), obj))
         return tuple(map(itemgetter(2), sorted(kept, key=itemgetter(0, 1))))
 
     def _is_stranger(self, owner: Object) -> bool:
         uid = owner.get("uid")
-        return uid in self._strangers or (owner.get("kind") == self._kind and uid != self._uid)
+        return uid in self.strangers or (owner.get("kind") == self._kind and uid != self._uid)
 
 
 def _about(

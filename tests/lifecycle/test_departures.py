@@ -21,6 +21,7 @@ from tests.lifecycle.objects import (
     state_of,
     trainjob,
 )
+from tests.lifecycle.recordings import moments_of
 from tests.lifecycle.waiter import Waiter
 
 JOB = trainjob(nodes=2), jobset(), child_job(size=2), admitted(at=5)
@@ -62,7 +63,7 @@ def test_a_node_stays_lost_and_the_run_clock_runs_on_while_the_other_ranks_go():
         (100, rank(0), rank(1, *SILENT)),
         (120, rank(0, *UNREADY, container=exited(1, 120, since=10)), rank(1, *SILENT)),
         (130, rank(0, meta=deleting(130)), stuck),
-        (400, stuck),
+        (200, stuck),
     ]:
         assert isinstance(waiter.sees(at, *JOB, *pods), Wait)
         history = waiter.history
@@ -129,3 +130,12 @@ def test_a_roster_keeps_only_the_pods_that_did_not_change():
 
     assert [new is old for new, old in zip(ranked(snapshot), before, strict=True)] == [True, False]
     assert assess(snapshot).reason == "NodeLost"
+
+
+@pytest.mark.parametrize("name", ["drained-then-restarted", "initializers", "preempted-then-readmitted"])
+def test_a_roster_changes_no_state_of_a_recorded_job(name):
+    roster = Roster()
+    for _, objects in moments_of(name):
+        everything = list(objects.values())
+        for job in (obj for obj in everything if obj["kind"] == "TrainJob"):
+            assert assess(gather(job, everything, roster=roster)) == assess(gather(job, everything))
