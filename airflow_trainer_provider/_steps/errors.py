@@ -34,6 +34,14 @@ class AlreadyTraining(StepError):
         )
 
 
+class TakenOver(StepError):
+    def __init__(self, folder: object) -> None:
+        super().__init__(
+            f"Another job took {folder} over, as this one had been replaced or had fallen silent. "
+            "If no job has replaced it, try again."
+        )
+
+
 class NotMadeYet(Exception):
     """A step that was only to look for its output has not found it."""
 

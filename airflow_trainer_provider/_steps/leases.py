@@ -1,7 +1,8 @@
 """Keeps two jobs from writing one folder, also on a volume that grants every node the same lock.
 
 A holder takes the kernel's lock, and keeps touching a file of its own beside the folder: its lease. Whoever
-gets the lock and finds another's lease watches it, and goes on only if it is not touched any more.
+gets the lock and finds another's lease watches it, and goes on only if it is not touched any more. A task's later job
+does not wait for an earlier one: it takes the lock and the lease away.
 """
 
 import os
@@ -16,8 +17,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .errors import StepError
-from .files import content_key, touch, volume_time
+from .errors import TakenOver
+from .files import content_key, make_shared_folder, touch, volume_time
+from .generations import Generation, follows, own_generation
 from .locks import lock, lock_file
 from .reporting import say
 from .room import passing_if_full
@@ -37,10 +39,7 @@ class Lease:
     def check(self) -> None:
         """Call before handing on what was written."""
         if _beat_of(self.file) is None:
-            raise StepError(
-                f"Another job took {self.folder} over, as this one was stalled for {_SILENCE_SECONDS} seconds. "
-                "Try again."
-            )
+            raise TakenOver(self.folder)
 
 
 @contextmanager
@@ -51,6 +50,7 @@ def hold(folder: Path, *, give_up: Callable[[float], None] = lambda _: None) -> 
     """
     began = remind_at = time.monotonic()
     while True:
+        _take_over(folder)
         with _attempt(folder, tidying=False) as lease:
             if lease:
                 try:
@@ -81,6 +81,19 @@ def holder(folder: Path) -> str:
 def held_by_predecessor(folder: Path) -> bool:
     """Whether the holder is the pod that this one replaces, which has the same host name."""
     return any(_signature_of(lease) == _signature() for lease in _leases(folder))
+
+
+def _take_over(folder: Path) -> None:
+    """From an earlier job of this task. It may be frozen, and then keeps its lock on a file with no name."""
+    make_shared_folder(folder.parent)
+    for lease in _leases(folder):
+        theirs = Generation.parse(_signature_of(lease).rpartition(" ")[2])
+        if follows(theirs, own_generation()):
+            raise TakenOver(folder)
+        if follows(own_generation(), theirs):
+            say(f"Taking {folder} over from {_holder_of(lease)}, which this one replaces.")
+            lock_file(folder).unlink(missing_ok=True)
+            lease.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -176,7 +189,8 @@ def _machine(folder: Path) -> str:
 
 
 def _signature() -> str:
-    return f"{socket.gethostname()} {os.environ.get(RUN_VARIABLE) or os.getpid()}"
+    parts = socket.gethostname(), os.environ.get(RUN_VARIABLE) or os.getpid(), own_generation()
+    return " ".join(str(part) for part in parts if part)
 
 
 def _signature_of(lease: Path) -> str:

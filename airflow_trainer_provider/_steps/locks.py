@@ -19,14 +19,20 @@ def lock_file(folder: Path) -> Path:
 def lock(folder: Path, *, wait: bool = True) -> Iterator[bool]:
     """Holds a folder, which need not exist yet. Without `wait`, yields whether it was free."""
     make_shared_folder(folder.parent)
-    # The file stays: deleting it would let two jobs lock two different files of one name.
+    # The file stays, or two jobs could lock two files of one name. Only a takeover wants that.
     descriptor = os.open(lock_file(folder), os.O_RDWR | os.O_CREAT, 0o666)
     try:
         with suppress(PermissionError):
             os.fchmod(descriptor, 0o666)
-        yield _flock(descriptor, folder, wait)
+        yield _flock(descriptor, folder, wait) and _is_still_named(descriptor, lock_file(folder))
     finally:
         os.close(descriptor)
+
+
+def _is_still_named(descriptor: int, file: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(descriptor), file.stat())
+    return False
 
 
 def _flock(descriptor: int, folder: Path, wait: bool) -> bool:

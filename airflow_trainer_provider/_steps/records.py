@@ -49,14 +49,6 @@ def write_record(
     write_json(folder / RECORD, record)
 
 
-def replace_stamps(folder: Path, checksums: Checksums) -> None:
-    """Gives a checksum to each file that was only stamped."""
-    record = read_json(folder / RECORD)
-    if stamps := record.pop("stamps", None):
-        record["checksums"] |= checksums.of({name: folder / name for name in stamps})
-        write_json(folder / RECORD, record)
-
-
 def intact_record(folder: Path) -> Record | None:
     """The record of a finished output, unless one of its files has since been deleted or cut short."""
     record = read_json(folder / RECORD)

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from . import stacks
 from .errors import BadInput, StepError, Terminated, need_module
 from .files import read_json
 from .process import ORDERLY_EXITS
@@ -60,7 +61,8 @@ def leave_process_group() -> None:
 
 def torchrun(step: Step[Any], *, processes: int | str) -> None:
     os.environ[SETTINGS_VARIABLE] = json.dumps(asdict(step))
-    torchrun_with([f"--nproc-per-node={processes}", sys.argv[0], step.step_name])
+    with stacks.collecting():
+        torchrun_with([f"--nproc-per-node={processes}", sys.argv[0], step.step_name])
 
 
 def torchrun_with(arguments: Sequence[str]) -> None:
@@ -121,6 +123,7 @@ def _let_workers_save_at_sigterm() -> list[StepError]:
     def close_patiently(context: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(sys.exc_info()[1], api.SignalException):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one would end the wait.
+            stacks.show_if_late()
             workers = [handler.proc for handler in context.subprocess_handlers.values()]
             for worker in workers:
                 worker.terminate()

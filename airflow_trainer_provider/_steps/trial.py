@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from .activity import announcing, megabytes_moved
 from .catalog import find_step, load_step
 from .errors import BadInput, NotMadeYet
 from .evaluate.devices import Measuring, only_looking
@@ -71,7 +72,7 @@ class Trial(Measuring[Checkpoint], name="trial"):
 
     def _score(self, workspace: Workspace, checkpoint: str, max_length: int) -> Outputs:
         export = load_step(self.export_step, {"model": self.base_model, "checkpoint": checkpoint})
-        with workspace.scratch() as scratch:
+        with workspace.scratch() as scratch, announcing("evaluating", megabytes_moved):
             model = export.run(_Fleeting(workspace, scratch))["path"]
             measuring = MeasureLosses(
                 model=model,

@@ -157,12 +157,14 @@ class Workspace:
             else:
                 self.verify_inputs()
                 before = record and self._checksums_in(folder, data_files)
-                with explaining_no_room(folder.parent), replacing(folder, resuming=resuming) as draft:
+                with (
+                    explaining_no_room(folder.parent),
+                    replacing(folder, resuming=resuming, check=lease.check) as draft,
+                ):
                     with explaining_no_room(folder.parent):
                         facts = dict(build(draft) or {})
                     make_readable(draft)  # First, as a change of mode makes a file's checksum unknown.
                     write_record(draft, kind, inputs, facts, self.checksums.of(recorded_files(draft)), rules)
-                    lease.check()
                 if confirmed := bool(before and before == self._checksums_in(folder, data_files)):
                     say(f"An earlier release made {path}. It has been checked, and its data stays as it was.")
                 output = Output(folder, path, confirmed, facts)

@@ -6,6 +6,7 @@ from ..export.step import ExportModel
 from ..files import read_json, write_json
 from ..step import Checkpoint, option
 from .base import Engine
+from .cadence import Cadence
 from .options import TrainingOptions
 from .recipe import TokensRecipe
 from .run import TrainingRun
@@ -32,13 +33,15 @@ class ToyTrain(Train, ToyOptions, name="toy-train"):
         recipe = Recipe(self.dataset, self.max_steps, 0, self.learning_rate, 0, 0, 0, 0, self.goal)
 
         def work():
-            run = TrainingRun(recipe, recipe.checkpoints(workspace), self.last_step(recipe.steps))
+            run = TrainingRun(
+                recipe, recipe.checkpoints(workspace), self.last_step(recipe.steps), Cadence(1, 1)
+            )
             number = read_json(run.checkpoints.path(run.resume_from) / "number") or 0
             for step in range(run.resume_from + 1, run.last + 1):
                 number += self.learning_rate * (self.goal - number)
                 run.stepped(step, self.goal - number, 0)
-                run.checkpoints.path(step).mkdir()
-                write_json(run.checkpoints.path(step) / "number", number)
+                run.checkpoints.draft(step).mkdir()
+                write_json(run.checkpoints.draft(step) / "number", number)
                 run.saved(step)
 
         return self.train(workspace, recipe, recipe.steps, work)

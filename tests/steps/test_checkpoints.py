@@ -6,13 +6,18 @@ from airflow_trainer_provider._steps.checksums import Checksums
 
 @pytest.fixture
 def checkpoints(tmp_path):
-    return Checkpoints(tmp_path / "training", "step-{}")
+    checkpoints = Checkpoints(tmp_path / "training", "step-{}")
+    with checkpoints.claimed(idling=False):
+        yield checkpoints
 
 
 def save(checkpoints, *steps, whole=True):
     for step in steps:
-        checkpoints.path(step).mkdir(parents=True)
-        (checkpoints.path(step) / "weights").write_text("1234")
+        folder = (
+            checkpoints.draft(step) if whole else checkpoints.path(step)
+        )  # As an earlier release left it.
+        folder.mkdir(parents=True)
+        (folder / "weights").write_text("1234")
         if whole:
             checkpoints.seal(step, {})
 

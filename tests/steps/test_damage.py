@@ -115,11 +115,12 @@ def test_a_finished_training_and_its_export_are_found_without_reading_them(tmp_p
 def test_sealing_a_terabyte_reads_less_than_a_megabyte(tmp_path):
     body = """
         from .checkpoints import Checkpoints
-        checkpoints = Checkpoints(workspace.root, "step-{}")
-        checkpoints.path(1).mkdir()
-        with open(checkpoints.path(1) / "weights", "wb") as sparse:
-            sparse.truncate(1 << 40)
-        checkpoints.seal(1, {})
+        checkpoints = Checkpoints(workspace.root / "training", "step-{}")
+        with checkpoints.claimed(idling=False):
+            checkpoints.draft(1).mkdir(parents=True)
+            with open(checkpoints.draft(1) / "weights", "wb") as sparse:
+                sparse.truncate(1 << 40)
+            checkpoints.seal(1, {})
         return {"latest": checkpoints.latest(1)}
     """
     sealed = run(tmp_path, counting_reads(body)).outputs
@@ -181,7 +182,9 @@ def test_files_are_on_the_disk_before_they_have_their_names(tmp_path, flushed):
 
 
 def test_a_checkpoint_is_on_the_disk_before_its_record(tmp_path, flushed):
-    folder = write_files(tmp_path / "step-1", {"weights": SMALL})
-    Checkpoints(tmp_path, "step-{}").seal(1, {})
-    order = list(flushed)
+    checkpoints = Checkpoints(tmp_path / "training", "step-{}")
+    with checkpoints.claimed(idling=False):
+        write_files(checkpoints.draft(1), {"weights": SMALL})
+        checkpoints.seal(1, {})
+    folder, order = checkpoints.path(1), list(flushed)
     assert order.index((folder / "weights").stat().st_ino) < order.index((folder / RECORD).stat().st_ino)

@@ -53,7 +53,8 @@ def test_a_long_training_that_was_just_interrupted_is_not_old(tmp_path, how):
         step.wait_for_line("far")
         getattr(step.process, how)()
         step.finish()
-    assert pruned(tmp_path, 14) == 0
+    assert pruned(tmp_path, 14) == (how == "kill")  # Only what it had half written.
+    assert checkpoints(tmp_path) == ["step-1", "step-2"]
     age(tmp_path, 15)
     assert pruned(tmp_path, 14) == 1
 
@@ -124,7 +125,7 @@ def test_a_second_training_gives_its_accelerators_back_and_a_lookup_waits_for_th
         first.wait_for_line("at work")
         second = run(tmp_path, body, before=BRIEFLY, run="second", force=True)
         assert second.error.startswith("Another job is training with the same data and settings: the job on")
-        assert checkpoints(tmp_path) == ["step-1", "step-2"]
+        assert checkpoints(tmp_path) == [".job.draft/saving/step-2", "step-1"]
         with start(tmp_path, body, before=BRIEFLY, run="second", look_only=True) as lookup:
             lookup.wait_for_line("Waiting for the job on")
             (tmp_path / "go").touch()

@@ -31,8 +31,8 @@ recipe = Recipe(**job.base_recipe(0))
 def run():
     checkpoints = recipe.checkpoints(workspace)
     for step in range(checkpoints.latest(job.last_step(3)) + 1, job.last_step(3) + 1):
-        checkpoints.path(step).mkdir()
-        weights = checkpoints.path(step) / "weights"
+        checkpoints.draft(step).mkdir()
+        weights = checkpoints.draft(step) / "weights"
         weights.write_bytes(os.urandom({size}))
         {saving}
         checkpoints.seal(step, {{"origin": job.origin(), "settings": recipe.settings()}})
@@ -63,10 +63,10 @@ return {{**body(), "read": read() - before}}
 """
 
 
-def start(root, body, *, before="", run="run", image="", python=None, **modes):
+def start(root, body, *, before="", run="run", image="", job="", python=None, **modes):
     """`body` may call `wait()`, which says "at work" and returns once the PVC has a file `go`."""
     archive = zip_with_probe(_WAIT + textwrap.dedent(before) + "\n" + textwrap.dedent(body))
-    env = {"AIRFLOW_TRAINER_RUN": run, "AIRFLOW_TRAINER_IMAGE": image}
+    env = {"AIRFLOW_TRAINER_RUN": run, "AIRFLOW_TRAINER_IMAGE": image, "AIRFLOW_TRAINER_GENERATION": job}
     return start_step(
         "probe", root, modes, archive=archive, env=env, **({"python": python} if python else {})
     )

@@ -85,4 +85,4 @@ def tensors(folder):
 def losses(log):
     """Each step's loss, from the progress lines anywhere in a log."""
     reports = map(json.loads, re.findall(r'\{"airflow_trainer": 1.*?\}', log))
-    return {report["step"]: report["loss"] for report in reports}
+    return {report["step"]: report["loss"] for report in reports if "loss" in report}

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..drafts import partial_of
+from ..drafts import adopt_partial
 from ..errors import BadInput, StepError
-from ..files import RECORD, content_key, list_files, make_shared_folder, read_json, write_json
+from ..files import RECORD, content_key, list_files, read_json, write_json
 from ..leases import hold
 from ..locations import Location, parse_destination
 from ..records import verified_record
@@ -78,7 +78,7 @@ def _publish(workspace: Workspace, model: str, location: Location) -> Outputs:
             say(f"{location} already holds this model.")
             return {"destination": str(location), "revision": store.revision, "cached": True}
         _check(workspace, model, thoroughly=True)
-        make_shared_folder(kept := partial_of(lease.folder))
+        kept = adopt_partial(lease.folder)
         store.stage(uploads, kept)
         lease.check()
         if store.atomic:

@@ -10,6 +10,7 @@ from ..data.tokens import tokenize
 from ..errors import BadInput
 from ..step import Outputs, option
 from ..workspace import Workspace
+from .cadence import check_cadence
 from .trackers import Tracker
 
 
@@ -57,7 +58,9 @@ class TrainingOptions(Options):
     warmup_ratio: float = option(0.1, "The share of steps in which the learning rate rises.", ge=0, lt=1)
     weight_decay: float = option(0, "AdamW's.", ge=0, le=10)
     seed: int = option(1, "Decides the order of the rows.", ge=1)
-    checkpoint_every: int = option(200, "Steps between checkpoints.", ge=1)
+    checkpoint_every: int | str = option(
+        200, 'Steps between checkpoints, a duration such as "30m", or "auto".', check=check_cadence
+    )
     keep_checkpoints: int = option(1, "How many of the last checkpoints stay when it ends.", ge=1)
 
     def check(self, device: str, world_size: int) -> None:

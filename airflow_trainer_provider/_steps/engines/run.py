@@ -2,17 +2,20 @@
 
 import math
 import os
-from contextlib import closing
+import time
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
+from .. import stacks
+from ..activity import announcing, bytes_in
 from ..checkpoints import Checkpoints
 from ..errors import BadInput, StepError, Terminated
-from ..files import RECORD, read_json, write_json
 from ..reporting import progress, say
 from ..step import Outputs, Step
 from ..torchrun import check_world_size, is_leader
 from ..workspace import Workspace
+from .cadence import Cadence
 from .recipe import TokensRecipe
 from .trackers import Tracker, Trackers
 
@@ -28,6 +31,7 @@ class TrainingRun(Generic[Recipe]):
     recipe: Recipe
     checkpoints: Checkpoints
     last: int
+    cadence: Cadence
     origin: dict[str, Any] = field(default_factory=dict)
     trackers: Trackers = field(default_factory=Trackers)
 
@@ -36,17 +40,31 @@ class TrainingRun(Generic[Recipe]):
         self.saved_step = 0
         self.loss = math.nan
         self.stop_requested = False  # Some rank has had a SIGTERM, if not this one.
+        self._stepped_at = time.monotonic()
+        self._announcement = ExitStack()
 
     def began(self, step: int) -> None:
         if step != self.resume_from:
             raise StepError(
                 f"The framework began at step {step}, not {self.resume_from}. Set force to train afresh."
             )
+        self._stepped_at = time.monotonic()
 
     def stepped(self, step: int, loss: float, grad_norm: float, *, may_overflow: bool = False) -> None:
         self.check_finite(step, loss, 0 if may_overflow else grad_norm)
         self.step, self.loss = step, loss
+        before, self._stepped_at = self._stepped_at, time.monotonic()
+        stacks.stepped(self._stepped_at - before)
         self._report(grad_norm=round(grad_norm, 4))
+        if self.cadence.news and is_leader():
+            say(self.cadence.news)
+
+    def saving(self) -> None:
+        """The framework is about to save. Call after `stepped`, as a step ends what was announced."""
+        self.cadence.saving()
+        if is_leader():
+            self._announcement.close()
+            self._announcement.enter_context(announcing("saving", lambda: bytes_in(self.checkpoints.drafts)))
 
     def saved(self, step: int, **facts: Any) -> None:
         """Call once every rank has written its part."""
@@ -54,14 +72,13 @@ class TrainingRun(Generic[Recipe]):
             inputs = {"origin": self.origin, "settings": self.recipe.settings()}
             world_size = int(os.environ.get("WORLD_SIZE", 1))
             self.checkpoints.seal(step, inputs, **{"loss": self.loss, "world_size": world_size, **facts})
+            self._announcement.close()
             say(f"Saved the checkpoint of step {step}.")
         self.saved_step = step
 
     def validated(self, name: str, score: float) -> None:
         """Of the checkpoint that was just saved. Call on the leader."""
-        file = self.checkpoints.path(self.saved_step) / RECORD
-        record = read_json(file)
-        write_json(file, {**record, "facts": {**record["facts"], name: score}})
+        self.checkpoints.add_facts(self.saved_step, **{name: score})
         self._report(**{name: round(score, 6)})
 
     def prune(self) -> None:
@@ -93,7 +110,7 @@ class Worker(Step[Outputs], Generic[Recipe]):
     recipe: dict[str, Any]
     last: int
     micro_batch_size: int
-    checkpoint_every: int
+    checkpoint_every: int | str
     world_size: int
     origin: dict[str, Any]
     report_to: list[Tracker] = field(default_factory=list)
@@ -103,8 +120,9 @@ class Worker(Step[Outputs], Generic[Recipe]):
 
     def run(self, workspace: Workspace) -> Outputs:
         check_world_size(self.world_size)
-        recipe = self.recipe_type(**self.recipe)
-        run = TrainingRun(recipe, recipe.checkpoints(workspace), self.last, self.origin)
+        stacks.offer()
+        recipe, cadence = self.recipe_type(**self.recipe), Cadence(self.checkpoint_every, self.world_size)
+        run = TrainingRun(recipe, recipe.checkpoints(workspace), self.last, cadence, self.origin)
         done = run.resume_from == self.last
         if is_leader():
             say(f"Step {self.last} has been reached already." if done else f"Training from step {run.step}.")

@@ -4,11 +4,14 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..activity import announcing, megabytes_moved
 from ..checkpoints import Checkpoints
 from ..errors import BadInput
 from ..export import adapter
@@ -20,7 +23,7 @@ from ..loadable import check_loadable
 from ..own_code import running
 from ..process import run_program
 from ..records import Record
-from ..reporting import RESULT_VARIABLE
+from ..reporting import RESULT_VARIABLE, say
 from ..step import Checkpoint, option
 from ..torchrun import is_first_node, torchrun_with
 from ..workspace import Workspace
@@ -80,11 +83,7 @@ class RunScript(Train, ScriptOptions, name="script-train"):
             device=self.device,
             world_size=self.world_size,
         )
-        # Every node asks this by itself, as they meet only in the script.
-        was_done = not workspace.force and bool(recipe.checkpoints(workspace).facts(self.last_step(_END)))
-        made = self.train(
-            workspace, recipe, _END, lambda: None if was_done else self._run(workspace, recipe, code)
-        )
+        made = self.train(workspace, recipe, _END, lambda: self._run(workspace, recipe, code))
         ours = {name: made[name] for name in ("path", "cached", "world_size", "warning") if name in made}
         return Checkpoint(made.get("reported", {}), **ours)
 
@@ -93,13 +92,16 @@ class RunScript(Train, ScriptOptions, name="script-train"):
 
     def _run(self, workspace: Workspace, recipe: Recipe, code: Path | None) -> None:
         checkpoints, last = recipe.checkpoints(workspace), self.last_step(_END)
-        # Not the checkpoint's own folder, which only the first node knows for sure.
-        output, result = checkpoints.home / "unfinished", checkpoints.home / ".result.json"
-        if is_first_node():
-            shutil.rmtree(output, ignore_errors=True)
-            result.unlink(missing_ok=True)
-            for folder in (output, checkpoints.own_saves):
-                make_shared_folder(folder)
+        output, result = checkpoints.draft(last), checkpoints.drafts / "result.json"
+        if not is_first_node():
+            if not _is_laid_out_for(checkpoints, last, workspace.force):
+                return
+        elif checkpoints.facts(last):
+            return
+        else:
+            shutil.rmtree(checkpoints.home / "unfinished", ignore_errors=True)  # An earlier release's output.
+            checkpoints.adopt_saves()
+            make_shared_folder(output)
         options = self.options | {name: value for name in _SHARED if (value := getattr(self, name))}
         variables = {
             running.MODEL_VARIABLE: workspace.path(self.model),
@@ -109,10 +111,8 @@ class RunScript(Train, ScriptOptions, name="script-train"):
             running.OPTIONS_VARIABLE: json.dumps(options),
             RESULT_VARIABLE: result,
         }
-        # If another job has finished it since, the other nodes have started the script and wait for this one.
-        if self.num_nodes > 1 or not checkpoints.facts(last):
-            self._start(code, {name: str(value) for name, value in variables.items()})
-        if is_first_node() and not checkpoints.facts(last):
+        self._start(code, {name: str(value) for name, value in variables.items()})
+        if is_first_node():
             self._seal(checkpoints, recipe, output, read_json(result))
 
     def _start(self, code: Path | None, variables: dict[str, str]) -> None:
@@ -142,9 +142,26 @@ class RunScript(Train, ScriptOptions, name="script-train"):
             raise BadInput(f"The script wrote over 2,000 bytes to ${RESULT_VARIABLE}. Report less.")
         reported = json.loads(json.dumps(reported), parse_constant=lambda _: None)  # JSON has no NaN.
         last = self.last_step(_END)
-        output.rename(checkpoints.path(last))
         inputs = {"origin": self.origin(model=recipe.model), "settings": recipe.settings()}
-        checkpoints.seal(last, inputs, world_size=self.world_size, reported=reported, by_script=True)
+        with announcing("saving", megabytes_moved):
+            checkpoints.seal(last, inputs, world_size=self.world_size, reported=reported, by_script=True)
+
+
+def _is_laid_out_for(checkpoints: Checkpoints, last: int, force: bool) -> bool:
+    """Waits for the first node, as the nodes meet only in the script. False if its output is there already."""
+    say("Waiting for the first node to lay out the script's folders.")
+    while not _is_listed(checkpoints.draft(last), below=checkpoints.home.parent):
+        if (not force or checkpoints.has_started_afresh()) and checkpoints.facts(last):
+            return False
+        time.sleep(0.2)
+    return True
+
+
+def _is_listed(path: Path, *, below: Path) -> bool:
+    """NFS would remember for a minute that a name which was asked for is missing."""
+    with suppress(FileNotFoundError):
+        return path == below or (_is_listed(path.parent, below=below) and path in path.parent.iterdir())
+    return False
 
 
 class ExportOutput(ExportModel, name="script-export"):

@@ -3,16 +3,17 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .. import retention
+from ..activity import announcing, megabytes_moved
 from ..checkpoints import Checkpoints
-from ..errors import BadInput, NoRoom, NotMadeYet, StepError, need_module
+from ..errors import BadInput, NotMadeYet, StepError, need_module
 from ..files import make_shared_folder
-from ..records import Record, image_warning, intact_record, replace_stamps
+from ..records import Record, image_warning, intact_record
 from ..room import explaining_no_room, passing_if_full
 from ..step import Checkpoint, Needs, Outputs, Step, option
 from ..torchrun import is_first_node, torchrun
@@ -81,10 +82,11 @@ class Train(Step[Checkpoint], Options):
     ) -> Checkpoint:
         """Calls `run` on this node, which must leave a whole checkpoint of `last_step(steps)`."""
         # No worker starts until the first node has joined, so all of them find the folder as it left it.
-        if not is_first_node():
-            run()
-            return Checkpoint()
         checkpoints, last = recipe.checkpoints(workspace), self.last_step(steps)
+        if not is_first_node():
+            with checkpoints.fence.watched():
+                run()
+            return Checkpoint()
         with checkpoints.claimed(idling=not workspace.look_only) as lease:
             self.note_wishes(checkpoints)
             first = _first_step(workspace, checkpoints, last)
@@ -95,18 +97,19 @@ class Train(Step[Checkpoint], Options):
                     for path in self.reads(resuming=bool(first)):
                         workspace.rely_on(workspace.path(path))
                     workspace.verify_inputs()
-                _run(workspace, checkpoints, run)
+                _run(checkpoints, run)
                 lease.check()
             facts = checkpoints.facts(last)
             if facts is None:
                 raise StepError(
                     f"Training ended without a whole checkpoint of step {last}. Its log may tell why."
                 )
-            checkpoints.finish(last)
-            retention.reserve(checkpoints.home, facts.pop("id"))
-            if not workspace.look_only:  # No grace period is running, and an interruption loses nothing.
-                with suppress(PermissionError), passing_if_full():
-                    replace_stamps(checkpoints.path(last), workspace.checksums)
+            with announcing("saving", megabytes_moved) if first < last else nullcontext():
+                checkpoints.finish(last)
+                retention.reserve(checkpoints.home, facts.pop("id"))
+                if not workspace.look_only:  # No grace period is running, and an interruption loses nothing.
+                    with suppress(PermissionError), passing_if_full():
+                        checkpoints.replace_stamps(last, workspace.checksums)
             path = workspace.relative(checkpoints.path(last))
             return Checkpoint(
                 path=path, cached=first == last, resumed_from=first, total_steps=steps, **facts, **warning
@@ -192,11 +195,8 @@ def _first_step(workspace: Workspace, checkpoints: Checkpoints, last: int) -> in
     return checkpoints.latest_sound(last, workspace.checksums)
 
 
-def _run(workspace: Workspace, checkpoints: Checkpoints, run: Callable[[], None]) -> None:
-    try:
-        with explaining_no_room(checkpoints.home.parent):
-            make_shared_folder(checkpoints.folder)
-            run()
-    except NoRoom:
-        checkpoints.remove_unsound(workspace.checksums)  # Or half of one keeps the PVC full for all.
-        raise
+def _run(checkpoints: Checkpoints, run: Callable[[], None]) -> None:
+    with explaining_no_room(checkpoints.home.parent):
+        make_shared_folder(checkpoints.folder)
+        make_shared_folder(checkpoints.drafts)
+        run()

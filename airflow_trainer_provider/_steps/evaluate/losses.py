@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..activity import announcing_each
 from ..data.chat import Encoder, load_encoder
 from ..data.kinds import Row, kind_of, prepared_rows
 from ..errors import StepError, need_module
@@ -147,7 +148,7 @@ def _summed_losses(model: Any, sequences: list[_Sequence]) -> list[float]:
     if torch.distributed.is_initialized():
         rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     losses = torch.zeros(len(sequences), device=model.device)
-    for batch in (mine := batches[rank::ranks]):
+    for batch in announcing_each("evaluating", mine := batches[rank::ranks]):
         losses[batch] = _forward(model, sequences[batch])
     if len(mine) < len(batches[::ranks]):  # Where ranks hold shares of the weights, all run each pass.
         _forward(model, sequences[-1:])

@@ -30,11 +30,16 @@ class Interrupt(Step[Checkpoint], name="selftest-interrupt"):
 def _interrupt(train_step: str, training: dict[str, Any]) -> dict[str, Any]:
     """The signal comes after a first checkpoint, as that starts processes that the last save needs."""
     losses: dict[int, float] = {}
+    has_saved = False
 
     def is_time(line: str) -> bool:
-        if progress := read_progress(line):
+        nonlocal has_saved
+        has_saved = has_saved or "Saved the checkpoint" in line
+        if "loss" in (progress := read_progress(line) or {}):
+            is_new = progress["step"] not in losses
             losses[progress["step"]] = progress["loss"]
-        return OTHER_NODE_STOPPED in line or max(losses, default=0) > training["checkpoint_every"]
+            return has_saved and is_new
+        return OTHER_NODE_STOPPED in line
 
     code, result = _run(train_step, training, is_time)
     if code != 143:

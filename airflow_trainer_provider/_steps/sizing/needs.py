@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..engines.cadence import steps_in
 from ..engines.run import KEPT_WHILE_TRAINING
 from ..evaluate.devices import LARGE_BYTES
 from .job import GIB, Footprint, Job, Need, fullest
@@ -75,7 +76,8 @@ def _pvc(shape: Shape, job: Job, footprint: Footprint) -> Need:
     """The fuller of two moments: a save, before an old checkpoint goes, and the export, after."""
     how, checkpoint = job.options, footprint.checkpoint
     steps = min(how.max_steps, how.stop_at_step or how.max_steps)
-    saves = math.ceil(steps / how.checkpoint_every) or math.inf
+    # By the clock, any step may be saved.
+    saves = math.ceil(steps / (steps_in(how.checkpoint_every) or 1)) or math.inf
     at_a_save = min(saves, max(how.keep_checkpoints, KEPT_WHILE_TRAINING) + 1)
     saving = {"checkpoints": at_a_save * checkpoint.expected}
     exporting = {

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.training
 
 SET_UP = """
 from types import SimpleNamespace
+from .engines.cadence import Cadence
 from .engines.run import TrainingRun
 from .engines.llamafactory.watcher import Watcher
 from .engines.llamafactory.worker import Recipe, _arguments
@@ -19,8 +20,8 @@ def recipe(device, **options):
     return Recipe("tokens", 8, 64, 1e-4, 0.0, 0.0, 4, 1, "lora", options, device, 1)
 
 checkpoints = recipe("cuda").checkpoints(workspace)
-run = TrainingRun(recipe("cuda"), checkpoints, 8)
-watcher = Watcher(run, workspace.root / "model", workspace.root / "validation.jsonl", 2)
+run = TrainingRun(recipe("cuda"), checkpoints, 8, Cadence(2, 1))
+watcher = Watcher(run, workspace.root / "model", workspace.root / "validation.jsonl")
 state = SimpleNamespace(global_step=2)
 """
 PRECISIONS = """
@@ -32,8 +33,9 @@ def chosen(device, has_bfloat16, **options):
     return [name for name in ("bf16", "fp16", "pure_bf16") if arguments.get(name)]
 
 def survives_an_overflow(fp16):
+    control, logs = SimpleNamespace(should_save=False), {"loss": 1, "grad_norm": float("inf")}
     try:
-        watcher.on_log(SimpleNamespace(fp16=fp16), state, None, logs={"loss": 1, "grad_norm": float("inf")})
+        watcher.on_log(SimpleNamespace(fp16=fp16), state, control, logs=logs)
     except errors.BadInput:
         return False
     return True
@@ -49,10 +51,11 @@ return {
 }
 """
 KILLED_WHILE_VALIDATING = """
-checkpoints.path(2).mkdir(parents=True)
-(checkpoints.path(2) / "weights").write_text("whole")
 watcher.run.loss, model = 1.0, SimpleNamespace(eval=lambda: os.kill(os.getpid(), 9))
-watcher.on_save(SimpleNamespace(world_size=1), state, None, model=model, processing_class=None)
+with checkpoints.claimed(idling=False):
+    checkpoints.draft(2).mkdir(parents=True)
+    (checkpoints.draft(2) / "weights").write_text("whole")
+    watcher.on_save(SimpleNamespace(world_size=1), state, None, model=model, processing_class=None)
 """
 ENDED_JUST_AFTER_A_COLLECTIVE = """
 import contextlib, faulthandler, torch

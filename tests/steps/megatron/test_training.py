@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import stat
 import subprocess
@@ -75,10 +76,11 @@ def test_a_part_of_the_schedule_can_be_continued_past_a_half_written_checkpoint(
     checkpoint = tmp_path / part.outputs["path"]
     half_written = shutil.copytree(checkpoint, checkpoint.with_name("iter_0000005"))
     next(half_written.glob("*.distcp")).write_bytes(b"cut short")
-    rest = train()
+    rest = train(checkpoint_every="0.001s")  # So every step, once there is one to measure from.
 
     assert (part.outputs["resumed_from"], part.outputs["step"], rest.outputs["resumed_from"]) == (0, 3, 3)
     assert losses(part.log) | losses(rest.log) == pytest.approx(losses(megatron.unbroken.log), abs=1e-5)
+    assert re.findall(r"Saved the checkpoint of step (\d)", part.log + rest.log) == list("235678")
     assert sorted(path.name for path in checkpoint.parent.glob("iter_*")) == ["iter_0000003", "iter_0000008"]
 
 

@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from array import array
 from dataclasses import asdict, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,6 +38,17 @@ sys.modules["megatron.core.transformer.moe.ops.paged_stash"] = unittest.mock.Moc
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 datasets = [IndexedDataset(f"{sys.argv[1]}_packed_{field}_document") for field in sys.argv[2:]]
 print(json.dumps([[dataset.get(row).tolist() for row in range(len(dataset))] for dataset in datasets]))
+"""
+
+# The names that MindSpeed-LLM's training module has, beside a second rank whose clock says to save step 3.
+TRAINING = b"""
+from types import SimpleNamespace as Names
+theirs = iter([0, 0, 1, 0, 0, 0])
+class Tensor(list):
+    def item(self): return self[0]
+def all_reduce(votes): votes[0] += next(theirs)
+torch = Names(int=int, tensor=lambda values, **_: Tensor(values), distributed=Names(all_reduce=all_reduce))
+def training_log(loss_dict, total_loss_dict, learning_rate, decoupled_learning_rate, iteration, loss_scale): pass
 """
 
 SCRAMBLE = """
@@ -88,10 +100,13 @@ def train(mindspeed):
     recipe = Recipe("tokens", 6, 100, 1e-5, 0.5, 0.0, 4, 1, converted, 1, 1, ["--clip-grad", "0.5"])
     write_rows(workspace.path("tokens"), LENGTHS)
 
-    def run(fault="", last=6, world_size=1):
-        lay_desk(workspace, recipe, range(run.checkpoints.latest(last), last), copies=1, micro_batch_size=1)
-        settings = {"micro_batch_size": 1, "checkpoint_every": 2, "world_size": world_size, "origin": {}}
-        return mindspeed.run("worker", fault, recipe=asdict(recipe), last=last, **settings)
+    def run(fault="", last=6, world_size=1, every=2):
+        settings = {"micro_batch_size": 1, "checkpoint_every": every, "world_size": world_size, "origin": {}}
+        with run.checkpoints.claimed(idling=False):
+            lay_desk(
+                workspace, recipe, range(run.checkpoints.latest(last), last), copies=1, micro_batch_size=1
+            )
+            return mindspeed.run("worker", fault, recipe=asdict(recipe), last=last, **settings)
 
     run.checkpoints = recipe.checkpoints(workspace)
     return run
@@ -138,6 +153,16 @@ def test_a_training_starts_afresh_once_and_then_resumes_on_the_same_schedule(min
         "iter_0000004",
         "iter_0000006",
     ]
+
+
+def test_by_the_clock_a_step_is_saved_if_any_rank_says_so(mindspeed, train):
+    modules = {"megatron_adaptor.py": b"", "training/training.py": TRAINING}
+    write_files(mindspeed.root.with_name("checkout") / "mindspeed_llm", modules)
+    log = train(every="1h").log
+    said = re.findall(r'"step": (\d)|"(saving)"|(Saved)', log)
+    assert (
+        " ".join(word for word, _ in groupby(map("".join, said))) == "1 2 3 saving Saved 4 5 6 saving Saved"
+    )
 
 
 def test_ranks_wait_out_a_slow_save_and_weigh_every_token_alike(mindspeed, train, monkeypatch):

@@ -1,7 +1,6 @@
 """Tells the run what transformers' Trainer has done, and the Trainer when to save and stop."""
 
 import math
-import shutil
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from ...activity import announce
 from ...data.chat import load_encoder
 from ...evaluate.losses import measure_rows, sample
 from ...evaluate.scores import WIN_RATE
@@ -29,7 +29,6 @@ class Watcher(TrainerCallback):
     run: TrainingRun[Recipe]
     base: Path
     validation: Path
-    checkpoint_every: int
     signalled: bool = False  # This rank has had a SIGTERM.
 
     def on_init_end(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
@@ -41,18 +40,21 @@ class Watcher(TrainerCallback):
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # Ranks hear of a SIGTERM at different moments, and must save the same step.
-        signalled = torch.tensor(int(self.signalled), device=args.device)
+        # Ranks hear of a SIGTERM at different moments and have their own clocks, and must save the same step.
+        own = [self.signalled, self.run.cadence.is_due(state.global_step)]
+        votes = torch.tensor(own, dtype=torch.int64, device=args.device)
         if torch.distributed.is_initialized():
-            torch.distributed.all_reduce(signalled)
-        self.run.stop_requested = bool(signalled)
+            torch.distributed.all_reduce(votes)
+        self.run.stop_requested, is_due = map(bool, votes.tolist())
         control.should_training_stop = self.run.stop_requested or state.global_step >= self.run.last
-        control.should_save = control.should_training_stop or state.global_step % self.checkpoint_every == 0
+        control.should_save = control.should_training_stop or is_due
 
     def on_log(self, args: Any, state: Any, control: Any, *, logs: dict[str, Any], **_: Any) -> None:
         if "loss" in logs:  # In float16 a gradient overflows now and then by design, and its step is skipped.
             grad_norm = float(logs.get("grad_norm") or 0)
             self.run.stepped(state.global_step, float(logs["loss"]), grad_norm, may_overflow=args.fp16)
+            if control.should_save:
+                self.run.saving()
 
     def on_save(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         if torch.distributed.is_initialized():
@@ -71,6 +73,7 @@ class Watcher(TrainerCallback):
 
     def _validate(self, model: Any, step: int) -> None:
         """As the evaluate step measures it. Every rank takes part, as each may hold a share of the weights."""
+        announce("evaluating")
         recipe, saved = self.run.recipe, self.run.checkpoints.path(step)
         encoder = load_encoder(
             saved if pick(recipe.options, RESHAPING) else self.base,
@@ -87,6 +90,6 @@ class Watcher(TrainerCallback):
         if score is None or not is_leader():
             return
         if not math.isfinite(score):
-            shutil.rmtree(saved)
+            self.run.checkpoints.remove(saved, "its weights give no finite loss")
         self.run.check_finite(step, score, 0)
         self.run.validated(name, score)

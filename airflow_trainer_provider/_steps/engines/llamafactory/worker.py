@@ -51,13 +51,13 @@ class LlamaFactoryWorker(Worker[Recipe], name="llamafactory-worker"):
             ),
             "model_name_or_path": str(workspace.path(self.model)),
             "tokenized_path": str(workspace.path(run.recipe.tokens)),
-            "output_dir": str(run.checkpoints.folder),
+            "output_dir": str(run.checkpoints.drafts),
             # Named outright: LlamaFactory would take the newest, which may lie beyond `last`.
             "resume_from_checkpoint": str(run.checkpoints.path(run.resume_from)) if run.resume_from else None,
             "overwrite_output_dir": True,  # Deletes no checkpoint, and only stops that search.
         }
         validation = workspace.path(self.dataset) / "validation.jsonl"
-        watcher = Watcher(run, workspace.path(self.model), validation, self.checkpoint_every)
+        watcher = Watcher(run, workspace.path(self.model), validation)
         with contextlib.suppress(Ended):
             run_exp(arguments, [batching, watcher])
 

@@ -46,7 +46,7 @@ def configure(workspace: Workspace, provider: Any, recipe: Recipe, execution: Ex
         tokenizer=bridge.TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=provider.vocab_size),
         checkpoint=bridge.CheckpointConfig(
             pretrained_checkpoint=str(workspace.path(recipe.converted)),
-            save=str(recipe.checkpoints(workspace).folder),
+            save=str(recipe.checkpoints(workspace).drafts),
             async_save=execution.async_save,
             also_save_hf_checkpoint=bool(recipe.lora_rank),  # The adapter, in PEFT's format.
         ),

@@ -11,6 +11,7 @@ from typing import Any
 from ...reporting import say
 from ...torchrun import is_leader
 from ...workspace import Workspace
+from ..cadence import NEVER
 from ..run import TrainingRun, Worker
 from .bridge import open_model
 from .recipe import Execution, Recipe
@@ -38,12 +39,12 @@ class MegatronWorker(Worker[Recipe], Execution, name="megatron-worker"):
         config = configure(workspace, provider, run.recipe, self)
         config.dataset.first_step = run.resume_from
         config.train.exit_interval = run.last if run.last < run.recipe.steps else None
-        config.checkpoint.save_interval = self.checkpoint_every
+        config.checkpoint.save_interval = NEVER  # The watcher says when.
         config.checkpoint.hf_source_path = str(model)
         # Named outright: Bridge's own note of the latest checkpoint is written before that is whole.
         config.checkpoint.load = str(run.checkpoints.path(run.resume_from)) if run.resume_from else None
 
-        callbacks, watcher = CallbackManager(), _Watcher(run, self.checkpoint_every)
+        callbacks, watcher = CallbackManager(), _Watcher(run)
         callbacks.register("on_train_start", watcher.began)
         callbacks.register("on_train_step_end", watcher.stepped)
         callbacks.register("on_checkpoint_save", watcher.saved)
@@ -58,7 +59,6 @@ class _Watcher:
     """Bridge reports a save in the background when it is whole, some steps later, and does not say of which step."""
 
     run: TrainingRun[Recipe]
-    checkpoint_every: int
     being_saved: tuple[int, float] | None = None  # The step, and its loss.
 
     def began(self, context: Any) -> None:
@@ -71,12 +71,17 @@ class _Watcher:
         import torch
         from megatron.bridge.training.checkpointing import maybe_finalize_async_save
 
-        # Only the last pipeline stage knows the loss.
-        loss = torch.tensor(float(context.loss_dict.get("lm loss", 0)), device=self.run.recipe.device)
-        torch.distributed.broadcast(loss, src=torch.distributed.get_world_size() - 1)
+        # Only the last pipeline stage knows the loss, so its clock decides for all ranks too.
         step = context.state.train_state.step + 1
-        self.run.stepped(step, loss.item(), float(context.grad_norm or 0))
-        if step % self.checkpoint_every == 0:
+        own = [float(context.loss_dict.get("lm loss", 0)), float(self.run.cadence.is_due(step))]
+        shared = torch.tensor(own, device=self.run.recipe.device)
+        torch.distributed.broadcast(shared, src=torch.distributed.get_world_size() - 1)
+        loss, is_due = shared.tolist()
+        self.run.stepped(step, loss, float(context.grad_norm or 0))
+        context.state.cfg.checkpoint.save_interval = step if is_due else NEVER
+        if is_due or step == self.run.last:
+            self.run.saving()
+        if is_due:
             # One at a time, or a slow volume would fill the pod's memory with copies.
             maybe_finalize_async_save(context.state, context.state.cfg.checkpoint, blocking=True)
             self.being_saved = step, self.run.loss
@@ -88,7 +93,7 @@ class _Watcher:
         step, loss = self.being_saved or (self.run.step, self.run.loss)
         self.being_saved = None
         if is_leader():
-            checkpoint = self.run.checkpoints.path(step)
+            checkpoint = self.run.checkpoints.draft(step)
             for file in checkpoint.glob("hf/adapter_*"):  # To where exports look for an adapter.
                 file.rename(checkpoint / file.name)
         self.run.saved(step, loss=loss)

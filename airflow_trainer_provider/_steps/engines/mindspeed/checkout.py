@@ -29,13 +29,14 @@ def run_script(
     script: str, arguments: Sequence[str], on_line: Callable[[str], None] = say, *, before: str = ""
 ) -> None:
     """`before` is Python to run first, in the script's process."""
-    start = f"{before}\nimport runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    start = f"import runpy, sys; del sys.argv[0]\n{before}\nrunpy.run_path(sys.argv[0], run_name='__main__')"
     env = {AUTOLOAD_VARIABLE: "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1", "PYTHONUNBUFFERED": "1"}
     command = with_cann(["python", *(["-c", start] if before else []), script, *arguments], script)
     try:
         run_program(command, env=env, cwd=find_checkout(), on_line=on_line)
     except StepError as error:
-        raise type(error)(str(error).replace("bash exited", f"{script} exited", 1)) from None
+        error.args = (str(error).replace("bash exited", f"{script} exited", 1),)
+        raise
 
 
 def check_shards(checkpoint: Path, *, tensor_parallel: int, pipeline_parallel: int) -> None:

@@ -52,7 +52,6 @@ class Train(TrainOnTokens, MindSpeedOptions, name="mindspeed-train"):
             try:
                 return self.run_workers(workspace, MindSpeedWorker, recipe)
             finally:
-                shutil.rmtree(recipe.desk(workspace), ignore_errors=True)
                 make_readable(checkpoints.folder)
 
         return self.train(workspace, recipe, recipe.steps, run)

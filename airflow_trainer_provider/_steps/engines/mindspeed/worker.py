@@ -3,14 +3,17 @@
 import json
 import os
 import re
+import sys
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ... import stacks
 from ...errors import StepError
 from ...reporting import say
 from ...torchrun import is_leader
 from ...workspace import Workspace
+from ..cadence import NEVER, steps_in
 from ..recipe import TokensRecipe
 from ..run import COLLECTIVE_MINUTES, TrainingRun, Worker
 from .architecture import Flags, architecture, words
@@ -19,6 +22,7 @@ from .options import padding_multiple
 from .preprocess import PREFIX
 
 _STEPPED = re.compile(r" iteration +(\d+)/ *\d+ \|")
+_SAVING = re.compile(r"saving checkpoint at iteration +(\d+)")
 _SAVED = re.compile(r"successfully saved checkpoint from iteration +(\d+)")
 # As in MindSpeed-LLM's own fine-tuning scripts.
 _FIXED: Flags = {
@@ -61,7 +65,7 @@ class Recipe(TokensRecipe):
 
     def desk(self, workspace: Workspace) -> Path:
         """What the ranks of one job share. Apart from the checkpoints, whose modes MindSpeed-LLM changes."""
-        return workspace.folder("mindspeed-jobs", self.key)
+        return self.checkpoints(workspace).fence.own / "desk"
 
 
 class MindSpeedWorker(Worker[Recipe], name="mindspeed-worker"):
@@ -75,25 +79,43 @@ class MindSpeedWorker(Worker[Recipe], name="mindspeed-worker"):
             **architecture(model),
             **_schedule(run.recipe, run.resume_from, run.last),
             "micro-batch-size": self.micro_batch_size,
-            "save-interval": self.checkpoint_every,
+            "save-interval": steps_in(self.checkpoint_every) or NEVER,
             "tokenizer-name-or-path": model,
             "data-path": desk / PREFIX,
             "load": desk / "load",
-            "save": run.checkpoints.folder,
+            "save": run.checkpoints.drafts,
         }
         for limit in ("HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"):  # The first is 2 minutes by default.
             os.environ.setdefault(limit, str(60 * COLLECTIVE_MINUTES))
         watcher, ended = _Watcher(run, desk / "steps.jsonl", run.resume_from), threading.Event()
-        if is_leader():
+        if os.environ.get("LOCAL_RANK", "0") == "0":
             threading.Thread(target=watcher.relay_until, args=[ended], daemon=True).start()
         try:
-            run_script("posttrain_gpt.py", [*words(flags), *run.recipe.arguments], watcher.read)
+            run_script(
+                "posttrain_gpt.py", [*words(flags), *run.recipe.arguments], watcher.read, before=self._hooks()
+            )
         finally:
             ended.set()
-        if not is_leader() and run.checkpoints.path(run.last).exists():
+        saved = (
+            run.checkpoints.draft(run.last),
+            run.checkpoints.path(run.last),
+        )  # The leader may be moving it.
+        if not is_leader() and any(map(Path.exists, saved)):
             run.saved_step = run.last
         # Only the leader hears why it ended early, and its error is the one shown.
         run.stop_requested = run.saved_step != run.last and (watcher.told_to_stop or not is_leader())
+
+    def _hooks(self) -> str:
+        """Python for the script's process."""
+        lines = [
+            f"sys.path.append({str(Path(sys.argv[0]).resolve())!r})",
+            f"from {stacks.__name__} import offer; offer()",
+        ]
+        if not steps_in(self.checkpoint_every):
+            lines += [
+                f"from {__package__} import timing; timing.save_by_the_clock({self.checkpoint_every!r})"
+            ]
+        return "\n".join(lines)
 
 
 def _schedule(recipe: Recipe, first: int, last: int) -> Flags:
@@ -125,6 +147,7 @@ class _Watcher:
     steps: Path
     step: int
     told_to_stop: bool = False
+    _saving: int = 0
     _relayed_bytes: int = 0
     _relaying: threading.Lock = field(default_factory=threading.Lock)
 
@@ -132,6 +155,11 @@ class _Watcher:
         say(line)
         if stepped := _STEPPED.search(line):
             self._stepped(int(stepped[1]), line)
+        elif saving := _SAVING.search(line):
+            self._relay()
+            self._saving = int(saving[1])
+            with self._relaying:
+                self.run.saving()
         elif saved := _SAVED.search(line):
             self._saved(int(saved[1]))
         elif "exiting program after receiving SIGTERM" in line:
@@ -160,11 +188,15 @@ class _Watcher:
                 for line in filter(lambda line: line.endswith(b"\n"), steps):
                     self._relayed_bytes += len(line)
                     self.run.stepped(*json.loads(line))
+                    if (
+                        self.run.step == self._saving > self.run.saved_step
+                    ):  # The step has come after its save began.
+                        self.run.saving()
 
     def _saved(self, step: int) -> None:
         """Rank 0 says so once every rank has written its part."""
         layout = {key: getattr(self.run.recipe, key) for key in ("tensor_parallel", "pipeline_parallel")}
-        check_shards(self.run.checkpoints.path(step), **layout)
+        check_shards(self.run.checkpoints.draft(step), **layout)
         self._relay()
         self.run.saved(step)
         self.run.prune()
