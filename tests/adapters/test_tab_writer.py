@@ -16,7 +16,9 @@ from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.wait_types import Outcome
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
 from airflow_trainer_provider._lifecycle.progress_parsing import Reading
+from airflow_trainer_provider._lifecycle.snapshot import gather
 from airflow_trainer_provider._lifecycle.state import JobState, Phase
+from tests.lifecycle.objects import exited, pod, running, trainjob
 
 CLAIM = Claim("test", "dag", "run", "train", -1, try_number=1, max_tries=0, attempt="b")
 QUEUED = JobState("TrainJob", "ml", "sft", Phase.QUEUED)
@@ -53,11 +55,17 @@ class Supervisor:
 @pytest.fixture
 def supervisor(monkeypatch):
     monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", Supervisor(), raising=False)
+    monkeypatch.setattr(tab, "_training", set())
     return task_runner.SUPERVISOR_COMMS
 
 
 async def at_rest():
     await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+
+async def written(supervisor, count):
+    while supervisor.writes < count:
+        await asyncio.sleep(0.01)
 
 
 def train(writer, *steps):
@@ -81,8 +89,7 @@ async def test_a_queue_that_moves_up_is_news_to_few_of_its_jobs(supervisor, monk
 async def test_news_waits_for_the_next_write_and_the_end_does_not(supervisor):
     writer = TabWriter(CLAIM)
     train(writer, 1)
-    while not supervisor.writes:
-        await asyncio.sleep(0.01)
+    await written(supervisor, 1)
     for step in range(2, 12):
         train(writer, step)
         await asyncio.sleep(0.01)
@@ -154,3 +161,32 @@ async def test_a_huge_error_keeps_its_start_and_its_end(supervisor):
     error = supervisor.view["status"]["error"]
     assert (error[:6], error[-4:]) == ("cause\n", "last")
     assert len(error) < 7000
+
+
+async def test_among_many_trainings_progress_waits_and_a_new_state_does_not(supervisor, monkeypatch):
+    monkeypatch.setattr(tab, "_WRITE_SECONDS", 0.2)
+    writers = [TabWriter(replace(CLAIM, task_id=f"t{index}")) for index in range(299)] + [TabWriter(CLAIM)]
+    for writer in writers:
+        train(writer, 1)
+    await written(supervisor, 300)
+    for writer in writers:
+        train(writer, 2, 3)
+    writers[-1].saw(QUEUED, JobHistory(), None, None)
+    await written(supervisor, 301)
+    assert (supervisor.writes, supervisor.steps) == (301, [1, 2, 3])
+
+    monkeypatch.setattr(tab, "_MOST_PROGRESS_SECONDS", 0)
+    await at_rest()
+    assert supervisor.writes == 600
+
+
+async def test_pods_are_listed_as_last_seen_and_written_only_when_their_rows_change(supervisor, monkeypatch):
+    monkeypatch.setattr(tab, "_WRITE_SECONDS", 0)
+    writer = TabWriter(CLAIM)
+    for container in (running(), running(ready=False), running(restartCount=1)):
+        writer.saw(RUNNING, JobHistory(), gather(trainjob(), [pod(0, container)]), None)
+        await at_rest()
+    assert supervisor.writes == 2
+    writer.saw(RUNNING, JobHistory(), gather(trainjob(), [pod(0, exited(0, at=9))]), None)
+    await writer.close(SUCCESS)
+    assert [row["phase"] for row in supervisor.view["status"]["pods"]] == ["Succeeded"]

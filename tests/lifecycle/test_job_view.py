@@ -7,6 +7,7 @@ from airflow_trainer_provider._lifecycle.job_history import JobHistory, advance
 from airflow_trainer_provider._lifecycle.job_view import MAX_PODS, JobView, pods_of, status_of
 from airflow_trainer_provider._lifecycle.queueing import position_range
 from airflow_trainer_provider._lifecycle.snapshot import gather
+from airflow_trainer_provider._lifecycle.state import JobState, Phase
 from tests.lifecycle.objects import T0, exited, pod, running, trainjob
 from tests.lifecycle.recordings import EXPECTED, job_of, moments_of
 
@@ -72,3 +73,19 @@ def test_a_tasks_next_job_is_not_shown_with_the_last_ones_ending_or_accelerators
     state = assess(gather(trainjob(), [pod(0, running())]))
     view.see(state, status_of(state, advance(JobHistory(), state, T0), None), T0)
     assert (view.status["phase"], view.status.keys() & {"error", "accelerators"}) == ("running", set())
+
+
+@pytest.mark.parametrize("counted_while", ["running", "starting"])
+def test_a_restart_shows_on_the_timeline_and_is_no_eviction(counted_while):
+    view = JobView("a")
+    for at, phase, restarts in (
+        (0, "running", 0),
+        (10, counted_while, 1),
+        (12, "starting", 1),
+        (20, "running", 1),
+    ):
+        state = JobState("TrainJob", "ml", "sft", Phase(phase), since=T0 + at)
+        view.see(state, status_of(state, JobHistory(restarts=restarts), None), T0 + at)
+    assert view.timeline[1] == ["restarted", T0 + 10]
+    assert view.timeline[-1] == ["running", T0 + 20]
+    assert (view.status["restarts"], "evicted" in stages(view)) == (1, False)
