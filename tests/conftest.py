@@ -8,6 +8,7 @@ from hypothesis import settings
 _airflow_home = tempfile.TemporaryDirectory(prefix="airflow-home-")
 os.environ["AIRFLOW_HOME"] = _airflow_home.name
 os.environ["AIRFLOW__CORE__LOAD_EXAMPLES"] = "False"
+os.environ["AIRFLOW__TRAINER__DEFER_AFTER"] = "0"  # Or most jobs would end before a trigger saw them.
 os.environ["KUBECONFIG"] = os.devnull
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -56,11 +56,13 @@ class Client:
         earlier = after or first
         return replace(earlier, **{"try_number": earlier.try_number + 1, "attempt": _attempt(), **changes})
 
-    async def submit(self, claim=None, documents=(), **options):
+    async def submit(self, claim=None, documents=(), max_restarts=0, **options):
         claim, name = claim or self.claim(uuid.uuid4().hex[:6]), self.namespace.name
 
         async def plan():
-            return await plan_trainjob(self.api, name, parse_options(options), list(documents))
+            return await plan_trainjob(
+                self.api, name, parse_options(options), list(documents), max_restarts=max_restarts
+            )
 
         return await retrying(lambda: submit(self.api, "TrainJob", name, claim, plan), 120)
 

@@ -55,7 +55,6 @@ class Airflow:
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self.home / "passwords.json"),
             "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": self._database.url,
-            "AIRFLOW__TRAINER__DEFER_AFTER": "0",  # Or most jobs would end before a triggerer saw them.
             "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",  # Its first answer is slow.
             "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "2",
             **(settings or {}),
