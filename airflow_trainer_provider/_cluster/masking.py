@@ -32,6 +32,7 @@ class Mask:
         self.secrets = frozenset(secrets)
         self._learned: tuple[str, str] | None = None
         self._pattern = _pattern(self.secrets)
+        self._pods: dict[int, tuple[Object, Object]] = {}  # By id: as it was last given, and masked.
 
     async def learn(self, api: Api, job: Object) -> None:
         """Call it before repeating anything of `job`. It asks Kubernetes once, and only if there are secrets."""
@@ -45,6 +46,7 @@ class Mask:
         found = dict(texts({"job": whole, "runtime": runtime}))
         self.secrets |= {found[path][start:end] for path, start, end in places if path in found}
         self._pattern, self._learned = _pattern(self.secrets), (str(ref.uid), note)
+        self._pods = {}
 
     def text(self, text: str) -> str:
         return self._pattern.sub(_STARS, text) if self._pattern else text
@@ -61,8 +63,15 @@ class Mask:
         """With every message masked before it is cut or quoted. A pod's result is one of them."""
         if not (snapshot and self._pattern):
             return snapshot
-        parts = ("job", "workload", "jobset", "jobs", "pods", "glimpses", "events")
-        return replace(snapshot, **{part: self._messages(getattr(snapshot, part)) for part in parts})
+        parts = ("job", "workload", "jobset", "jobs", "glimpses", "events")
+        masked = {part: self._messages(getattr(snapshot, part)) for part in parts}
+        # One event changes one pod of hundreds, and what is worked out from the others is kept by their identity.
+        known = self._pods
+        self._pods = {id(pod): known.get(id(pod)) or (pod, self._pod(pod)) for pod in snapshot.pods}
+        return replace(snapshot, pods=tuple(pod for _, pod in self._pods.values()), **masked)
+
+    def _pod(self, pod: Object) -> Object:
+        return pod if (masked := self._messages(pod)) == pod else masked
 
     def _messages(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
