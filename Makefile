@@ -38,6 +38,9 @@ soak: .venv/for-soak $(NEWEST)/ready
 
 bench: .venv/for-developers
 	$(BIN)/python -m benchmarks.waiting
+	$(BIN)/python -m benchmarks.running
+	$(BIN)/python -m benchmarks.crowds
+	$(BIN)/python -m benchmarks.pipeline
 	$(BIN)/python benchmarks/dataset.py
 	$(BIN)/python -m benchmarks.training
 

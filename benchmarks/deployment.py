@@ -1,9 +1,13 @@
 """A real Airflow on PostgreSQL, with a sandbox for its jobs."""
 
 import json
+import math
 import os
+import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from datetime import datetime
 from pathlib import Path
 
 from airflow_trainer_provider._sandbox.sandbox import Sandbox
@@ -11,6 +15,8 @@ from benchmarks.releases import ROOT
 from tests.support.airflow import Airflow
 from tests.support.rbac import least_privileged
 from tests.support.sandbox import Namespace
+
+DAGS = Path(__file__).with_name("dags")
 
 
 @contextmanager
@@ -25,6 +31,36 @@ def sandbox_in(folder: Path) -> Iterator[Sandbox]:
         yield sandbox
     finally:
         sandbox.down()
+
+
+def administrator(namespace: Namespace) -> str:
+    account = f"peer-{uuid.uuid4().hex[:6]}"
+    namespace.apply(
+        {
+            "apiVersion": "rbac.authorization.k8s.io/v1",
+            "kind": "ClusterRoleBinding",
+            "metadata": {"name": account},
+            "roleRef": {
+                "apiGroup": "rbac.authorization.k8s.io",
+                "kind": "ClusterRole",
+                "name": "cluster-admin",
+            },
+            "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": namespace.name}],
+        }
+    )
+    return account
+
+
+def requests_of(namespace: Namespace, account: str, since: float, until: float = math.inf) -> Counter[str]:
+    """How many requests of each verb the API server's audit log has from a service account."""
+    with namespace.sandbox.audit_log.open() as log:
+        entries = [json.loads(line) for line in log if f":{account}" in line and line.endswith("\n")]
+    verbs = {
+        entry["auditID"]: entry["verb"]
+        for entry in entries
+        if since <= datetime.fromisoformat(entry["requestReceivedTimestamp"]).timestamp() < until
+    }
+    return Counter(verbs.values())
 
 
 def connection(namespace: Namespace, account: str, kubeconfig: Path) -> str:

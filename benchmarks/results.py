@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from airflow_trainer_provider._objects import Object
 
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+_TARGETS = ["Target", "Today", "Limit", "63bd69e", "Met"]
 _PACKAGES = ("apache-airflow", "apache-airflow-providers-cncf-kubernetes")
 
 
@@ -30,22 +32,30 @@ def record(part: str, targets: list[Object], figures: Object) -> bool:
     rows += [{"part": part, **each} for each in targets]
     results["targets"] = sorted(rows, key=lambda each: list(results["figures"]).index(each["part"]))
     RESULTS.write_text(json.dumps(results, indent=2) + "\n")
-    PAGE.write_text(with_table(PAGE.read_text(), results["targets"]))
-    print(table(targets))
+    show(_TARGETS, [_row(each) for each in results["targets"]])
     return all(each["met"] for each in targets)
 
 
-def with_table(page: str, targets: list[Object]) -> str:
-    return re.sub(r"(?m)^\| Target \| Today \|.*\n(\|.*\n)*", lambda _: table(targets), page)
+def show(headings: list[str], rows: list[list[str | float | None]]) -> None:
+    """Print a table, and write it over the one with these headings in docs/performance.md."""
+    head = _line(headings)
+    table = head + "|---" * len(headings) + "|\n" + "".join(map(_line, rows))
+    print(table)
+    page, found = re.subn(rf"{re.escape(head)}(\|.*\n)*", lambda _: table, PAGE.read_text())
+    assert found == 1, f"{PAGE} needs one table that starts with {head}"
+    PAGE.write_text(page)
 
 
-def table(targets: list[Object]) -> str:
-    rows = [["Target", "Today", "Limit", "63bd69e", "Met"], ["---"] * 5]
-    for each in targets:
-        figures = (_number(each.get(key)) for key in ("measured", "limit", "first_release"))
-        rows.append([each["name"], *figures, "Yes" if each["met"] else "**No**"])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+def _row(target: Object) -> list[str | float | None]:
+    figures = [target.get(key) for key in ("measured", "limit", "first_release")]
+    return [target["name"], *figures, "Yes" if target["met"] else "**No**"]
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def _line(cells: Iterable[str | float | None]) -> str:
+    return f"| {' | '.join(map(_text, cells))} |\n"
+
+
+def _text(cell: str | float | None) -> str:
+    if cell is None or isinstance(cell, str):
+        return cell or ""
+    return f"{cell:,.0f}" if cell >= 100 else f"{cell:.3g}"

@@ -26,6 +26,10 @@ from benchmarks.subjects import is_complete
 from tests.support.sandbox import Namespace, wait_until
 
 GPU = {"nvidia.com/gpu": 1}
+PRINT_SECONDS = 5
+_PROGRESS = '{"airflow_trainer": 1, "step": %d, "total": 9999, "loss": 1.%d, "learning_rate": 0.0002}\\n'
+_WAITING = "echo hello; until [ -e /gates/$0 ]; do sleep 1; done"
+_PRINTING = f"n=0; while n=$((n + 1)); do printf '{_PROGRESS}' $n $((9999 - n)); sleep {PRINT_SECONDS}; done"
 
 
 class Stage:
@@ -59,6 +63,14 @@ class Stage:
 
     def running(self, kind: str, count: int) -> list[Object]:
         return self._running(kind, count, "open")
+
+    def printing(self, count: int) -> list[Object]:
+        return self._running("TrainJob", count, "open", _PRINTING)
+
+    def close(self) -> None:
+        for job in (job for kind in self._queued for job in self.namespace.list(kind)):
+            self.namespace.delete(job["kind"], name_of(job))
+        self.namespace.close()
 
     def end(self, job: Object) -> float:
         """Let a running job exit, and return when a watch first shows it Complete."""
@@ -111,22 +123,20 @@ class Stage:
         server = self.namespace.sandbox.daemon("kube-apiserver").process()
         wait_until(lambda: server.cpu_percent(interval=5) < 15, "the controllers to settle", 1800)
 
-    def _running(self, kind: str, count: int, queue: str) -> list[Object]:
-        jobs = self._create(kind, count, queue)
-        wait_until(lambda: all((self._gates / f"{name_of(job)}.up").exists() for job in jobs), "jobs to run")
+    def _running(self, kind: str, count: int, queue: str, script: str = _WAITING) -> list[Object]:
+        jobs = self._create(kind, count, queue, script)
+        wait_until(
+            lambda: all((self._gates / f"{name_of(job)}.up").exists() for job in jobs), "jobs to run", 600
+        )
         return jobs
 
-    def _create(self, kind: str, count: int, queue: str) -> list[Object]:
-        manifests = [self._manifest(kind, f"job-{next(self._numbers)}", queue) for _ in range(count)]
+    def _create(self, kind: str, count: int, queue: str, script: str = _WAITING) -> list[Object]:
+        manifests = [self._manifest(kind, f"job-{next(self._numbers)}", queue, script) for _ in range(count)]
         with ThreadPoolExecutor(4) as threads:
             return list(threads.map(self.namespace.apply, manifests))
 
-    def _manifest(self, kind: str, name: str, queue: str) -> Object:
-        command = [
-            "sh",
-            "-c",
-            f"touch /gates/{name}.up; echo hello; until [ -e /gates/{name} ]; do sleep 1; done",
-        ]
+    def _manifest(self, kind: str, name: str, queue: str, script: str) -> Object:
+        command = ["sh", "-c", f"touch /gates/$0.up; {script}", name]
         claim = Claim("bench", "bench", "bench", name, -1, 1, 0, attempt=name)
         metadata = {
             "name": name,

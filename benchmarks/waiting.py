@@ -1,20 +1,20 @@
 """What it costs to wait for many jobs, beside the peers: `python -m benchmarks.waiting`.
 
-Writes benchmarks/results.json. docs/performance.md gives the method.
+docs/performance.md gives the method.
 """
 
+import compileall
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 
 import psutil
@@ -22,8 +22,9 @@ from uv import find_uv_bin
 
 from airflow_trainer_provider._local.cache import cache_dir
 from airflow_trainer_provider._objects import Object, name_of
-from benchmarks.deployment import sandbox_in
-from benchmarks.results import record, target
+from benchmarks.deployment import administrator, requests_of, sandbox_in
+from benchmarks.releases import ROOT
+from benchmarks.results import record, show, target
 from benchmarks.stage import Stage, described
 from tests.support.rbac import least_privileged
 from tests.support.sandbox import Namespace, wait_until
@@ -45,7 +46,7 @@ class Subject:
     def __init__(self, name: str, stage: Stage, jobs: list[Object], folder: Path) -> None:
         self.name, self._namespace = name, stage.namespace
         self._account = (
-            least_privileged(stage.namespace) if name == "ours" else _administrator(stage.namespace)
+            least_privileged(stage.namespace) if name == "ours" else administrator(stage.namespace)
         )
         kubeconfig = stage.namespace.kubeconfig(folder / "kubeconfig", self._account)
         (folder / "jobs.json").write_text(json.dumps([described(job) for job in jobs]))
@@ -105,18 +106,8 @@ class Subject:
         return float(news[0]["at"] - ended_at)
 
     def _requests(self, since: float, verb: str | None = None) -> int:
-        with self._namespace.sandbox.audit_log.open() as log:
-            entries = [
-                json.loads(line) for line in log if f":{self._account}" in line and line.endswith("\n")
-            ]
-        return len(
-            {
-                entry["auditID"]
-                for entry in entries
-                if datetime.fromisoformat(entry["requestReceivedTimestamp"]).timestamp() >= since
-                and verb in (None, entry["verb"])
-            }
-        )
+        verbs = requests_of(self._namespace, self._account, since)
+        return verbs[verb] if verb else verbs.total()
 
 
 @contextmanager
@@ -150,16 +141,26 @@ def measure(name: str, stage: Stage, count: int, folder: Path) -> Object:
     return figures
 
 
-def import_seconds(module: str) -> float:
+def import_figures(folder: Path) -> Object:
+    """The peer has the bytecode that installing leaves. So does our copy, once it has been timed without."""
+    package = "airflow_trainer_provider"
+    shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+    from_source = import_seconds(IMPORTS["ours"], folder)
+    compileall.compile_dir(folder / package, quiet=1)
+    compiled = {name: import_seconds(module, folder) for name, module in IMPORTS.items()}
+    return compiled | {"ours_without_bytecode": from_source}
+
+
+def import_seconds(module: str, folder: Path) -> float:
     before = "from time import process_time as now; from airflow.sdk import DAG, BaseOperator"
     code = f"{before}; began = now(); import {module}; print(now() - began)"
-    runs = [subprocess.check_output([sys.executable, "-c", code]).split()[-1] for _ in range(3)]
+    runs = [subprocess.check_output([sys.executable, "-Bc", code], cwd=folder).split()[-1] for _ in range(3)]
     return round(statistics.median(map(float, runs)), 3)
 
 
 def targets(figures: Object) -> list[Object]:
-    few, many = (figures["ours"][count] for count in (FEW, MANY))
-    peer_few, peer_many = (figures["provider"][count] for count in (FEW, MANY))
+    few, many = (figures["ours"][str(count)] for count in (FEW, MANY))
+    peer_few, peer_many = (figures["provider"][str(count)] for count in (FEW, MANY))
     imports = figures["import_seconds"]
     rows = [
         (
@@ -189,22 +190,25 @@ def targets(figures: Object) -> list[Object]:
     return [target(*row) for row in rows]
 
 
-def _administrator(namespace: Namespace) -> str:
-    account = f"peer-{uuid.uuid4().hex[:6]}"
-    namespace.apply(
-        {
-            "apiVersion": "rbac.authorization.k8s.io/v1",
-            "kind": "ClusterRoleBinding",
-            "metadata": {"name": account},
-            "roleRef": {
-                "apiGroup": "rbac.authorization.k8s.io",
-                "kind": "ClusterRole",
-                "name": "cluster-admin",
-            },
-            "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": namespace.name}],
-        }
-    )
-    return account
+def show_peers(figures: Object) -> None:
+    names = {
+        "ours": "This provider",
+        "provider": "Kubernetes provider",
+        "sdk": "Kubeflow SDK",
+        "raw_watch": "One raw watch",
+    }
+    rows = [
+        [f"{what}, {count:,} jobs", *(figures[name][str(count)].get(key) for name in names)]
+        for what, key, counts in (
+            ("Requests a minute", "requests_a_minute", (FEW, MANY)),
+            ("Percent of a core", "cpu_percent", (FEW, MANY)),
+            ("Seconds from a job's end to the event", "delay_seconds", (FEW,)),
+            ("Longest stall of the event loop, seconds", "longest_stall_seconds", (MANY,)),
+        )
+        for count in counts
+    ]
+    imports = ["CPU seconds to import the operators", *map(figures["import_seconds"].get, names)]
+    show(["While jobs wait", *names.values()], [*rows, imports])
 
 
 def _sdk_python() -> Path:
@@ -220,14 +224,16 @@ def main() -> int:
         os.environ["AIRFLOW_HOME"] = f"{scratch}/airflow"
         figures: Object = {
             "sdk_version": SDK,
-            "import_seconds": {name: import_seconds(module) for name, module in IMPORTS.items()},
+            "import_seconds": import_figures(Path(scratch, "imported")),
         }
         with sandbox_in(Path(scratch)) as sandbox:
             stage = Stage(Namespace(sandbox, "bench"))
             for count in (FEW, MANY):
                 for name in ("ours", "raw_watch", "sdk", "provider"):
-                    figures.setdefault(name, {})[count] = measure(name, stage, count, Path(scratch))
-    return 0 if record("waiting", targets(figures), figures) else 1
+                    figures.setdefault(name, {})[str(count)] = measure(name, stage, count, Path(scratch))
+    met = record("waiting", targets(figures), figures)
+    show_peers(figures)
+    return 0 if met else 1
 
 
 if __name__ == "__main__":
