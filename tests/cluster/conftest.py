@@ -67,9 +67,12 @@ class Client:
         return await retrying(lambda: submit(self.api, "TrainJob", name, claim, plan), 120)
 
     def wait(self, job, log_ranks=(0,), **limits):
+        return asyncio.create_task(self.waiter(job, log_ranks, **limits).wait())
+
+    def waiter(self, job, log_ranks=(0,), **limits):
         ranks = log_ranks if log_ranks == "all" else list(log_ranks)
         assignment = Assignment(JobRef.to(job), Limits(**limits), claim=Claim.of(job), log_ranks=ranks)
-        return asyncio.create_task(Waiter(self.observer, assignment, self.log).wait())
+        return Waiter(self.observer, assignment, self.log)
 
     async def until(self, check, what):
         return await asyncio.to_thread(wait_until, check, what)

@@ -36,6 +36,22 @@ async def test_a_job_waits_behind_another_for_quota_and_then_runs(client):
     assert_whole_log(str(client.log), client.gates.started("second"))
 
 
+async def test_a_worker_sees_a_short_job_through_and_hands_on_a_long_or_a_queued_one(client):
+    queue = client.namespace.queue(quota=GPU)
+    short = await client.submit(image="shell", command=["true"])
+    assert (await client.waiter(short).wait_for(600)).phase == "succeeded"
+
+    long = await client.submit(**gated("long"), queue_name=queue, resources_per_node=GPU)
+    pod = await asyncio.to_thread(client.gates.started, "long")
+    assert await client.waiter(long).wait_for(2) is None
+    queued = await client.submit(**IDLE, queue_name=queue, resources_per_node=GPU)
+    assert await asyncio.wait_for(client.waiter(queued).wait_for(600), 120) is None
+
+    client.gates.open("long")
+    await client.wait(client.namespace.get("TrainJob", long["metadata"]["name"]))
+    assert_whole_log(str(client.log), pod)
+
+
 async def test_hopeless_jobs_end_with_the_cause_and_free_their_quota(client):
     namespace = client.namespace
     queue = namespace.queue(quota=GPU)
