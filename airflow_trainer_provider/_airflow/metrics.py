@@ -9,7 +9,7 @@ from airflow_trainer_provider._cluster.wait_types import Outcome
 log = logging.getLogger(__name__)
 
 
-def emit(claim: Claim, outcome: Outcome, _: object = None) -> None:
+def emit(claim: Claim, outcome: Outcome) -> None:
     try:
         _emit(claim, outcome)
     except Exception:

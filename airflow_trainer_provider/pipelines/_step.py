@@ -46,7 +46,8 @@ from airflow_trainer_provider.pipelines._turns import TakingTurns, Turn
 _WORKSPACE = "/mnt/airflow-trainer"
 _VOLUME_LABEL = f"pipelines.{PREFIX}/volume"  # Keys under the bare prefix are dropped from runtimes.
 _RESTART = {"fieldRef": {"fieldPath": "metadata.annotations['jobset.sigs.k8s.io/restart-attempt']"}}
-_MAX_RESTARTS = 10  # Enough for a fortnight on a thousand GPUs. Restarts that bring no progress end sooner.
+_TRAINING_RESTARTS = 10  # For a fortnight on a thousand GPUs. Restarts that bring no progress end sooner.
+_OTHER_RESTARTS = 3  # Such a step shows no progress, so only this ends its restarts.
 # A DAG may set these for its other tasks, so they are named in a warning and not refused.
 DECIDED = (
     *("manifest", "runtime", "image", "command", "args", "num_nodes", "num_proc_per_node"),
@@ -104,7 +105,7 @@ class StepOperator(Checked, TakingTurns):
         wait: bool = True,
         stall_timeout: Duration | Literal["auto"] = "auto",
         fail_on_nan: bool = True,
-        max_restarts: int = _MAX_RESTARTS,
+        max_restarts: int | None = None,
         **kwargs: Any,
     ) -> None:
         if not wait:
@@ -112,6 +113,8 @@ class StepOperator(Checked, TakingTurns):
                 "A pipeline's next step needs this one's output. Take wait out of default_args."
             )
         trains = issubclass(work.step, Train) and not look_only
+        if max_restarts is None:
+            max_restarts = _TRAINING_RESTARTS if trains else _OTHER_RESTARTS
         super().__init__(
             stall_timeout=stall_timeout if trains or "stall_timeout" in own_keywords else None,
             fail_on_nan=fail_on_nan if trains or "fail_on_nan" in own_keywords else False,

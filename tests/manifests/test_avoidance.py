@@ -86,12 +86,12 @@ def test_the_scheduler_obeys_both_once_kueue_has_admitted_the_job(namespace):
         term = label("kubernetes.io/hostname", wanted)
         runtime = content_named(build_runtime(image="any", pod_spec=requiring(term)))
         namespace.apply(runtime)
-        plan = planned(runtime, name=name, command=["true"], queue_name=queue).avoiding([node, "third"])
-        namespace.apply(plan.job)
+        plan = planned(runtime, name=name, command=["true"], queue_name=queue, resources_per_node={"cpu": 1})
+        namespace.apply(plan.avoiding([node, "third"]).job)
 
     def verdict(name):
         for pod in namespace.list("Pod", f"jobset.sigs.k8s.io/jobset-name={name}"):
-            assert pod["spec"]["nodeSelector"] == {"kubernetes.io/os": "linux"}
+            assert pod["spec"]["nodeSelector"] == {"kubernetes.io/os": "linux"}  # Kueue's patch.
             for each in dig(pod, "status", "conditions", default=[]):
                 if each["type"] == "PodScheduled":
                     return each.get("message") or pod["spec"]["nodeName"]

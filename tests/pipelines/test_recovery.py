@@ -34,7 +34,7 @@ def steps_of(dag):
 def test_every_step_restarts_and_a_training_is_watched(engine):
     steps = steps_of(build(lambda p: p.evaluate(tuned(p, engine))))
     assert steps.pop("train") == ("auto", True, 10)
-    assert set(steps.values()) == {(None, False, 10)}
+    assert set(steps.values()) == {(None, False, 3)}
 
 
 def test_default_args_set_them_for_trainings_and_keywords_for_any_step(pipeline):
@@ -43,7 +43,7 @@ def test_default_args_set_them_for_trainings_and_keywords_for_any_step(pipeline)
     assert set(steps.values()) == {(None, False, 1)}
 
     steps = steps_of(build(lambda p: p.evaluate(tuned(p, **OFF), stall_timeout=60)))
-    assert (steps["train"], steps["evaluate"]) == ((None, False, 0), (60, False, 10))
+    assert (steps["train"], steps["evaluate"]) == ((None, False, 0), (60, False, 3))
 
 
 def test_they_are_no_part_of_what_a_task_asked_for(pipeline, planned):
