@@ -12,7 +12,7 @@ from airflow_trainer_provider._cluster.logs import LogRelay
 from airflow_trainer_provider._cluster.masking import Mask
 from airflow_trainer_provider._cluster.status_log import Spectator, StatusLog
 from airflow_trainer_provider._lifecycle.fields import moment
-from airflow_trainer_provider._lifecycle.pace import Pace, Pulse, Stage
+from airflow_trainer_provider._lifecycle.pace import OUR_LINE, Pace, Pulse, Stage
 from airflow_trainer_provider._lifecycle.pods import LogSource, log_sources, ranked
 from airflow_trainer_provider._lifecycle.progress_parsing import Reader, Reading
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
@@ -26,9 +26,15 @@ _TIME_OF_DAY = re.compile(r"\d\d:\d\d:\d\d(?:[.,]\d+)?")
 class _Speaker:
     """One container."""
 
-    reader: Reader = field(default_factory=Reader)
+    reader: Reader
     recent: deque[str] = field(default_factory=lambda: deque(maxlen=16))
     drawing: bool = False  # Its line is a bar's, whose timestamp says only when the bar began.
+
+    def is_new(self, text: str) -> bool:
+        """Whether it has not just said the same, but for the time of day."""
+        if is_new := (said := _TIME_OF_DAY.sub("", text)) not in self.recent:
+            self.recent.append(said)
+        return is_new
 
 
 @dataclass(frozen=True)
@@ -132,16 +138,20 @@ class JobLog:
         if source.rank is None:
             return
         if not (speaker := self._speakers.get(key := (source.uid, source.container))):
-            speaker = self._speakers[key] = _Speaker()
+            speaker = self._speakers[key] = _Speaker(Reader(midway=self._pace.moves > 0))
         was_drawing, speaker.drawing = speaker.drawing, type(line) is Drawing
-        if reading := speaker.reader.read(self._mask.text(text)):
-            if self._spectator:
-                self._spectator.heard(reading, source.label)
-            if self._newest.get(source.rank) == source.uid:
-                self._take(reading, source, None if was_drawing or speaker.drawing else line)
-        elif not self._pace.readable and (said := _TIME_OF_DAY.sub("", text)) not in speaker.recent:
-            speaker.recent.append(said)
-            self._pace.excuse(self._api.now())
+        if not (reading := speaker.reader.read(self._mask.text(text))):
+            if not self._pace.readable and speaker.is_new(text):
+                self._pace.excuse(self._api.now())
+            return
+        if self._spectator:
+            self._spectator.heard(reading, source.label)
+        if reading.advanced:
+            speaker.recent.clear()
+        elif reading.activity and reading.source != OUR_LINE and not speaker.is_new(text):
+            return  # Our own line is repeated only as the work goes on. Any other has to show that it does.
+        if self._newest.get(source.rank) == source.uid:
+            self._take(reading, source, None if was_drawing or speaker.drawing else line)
 
     def miss(self, source: LogSource) -> None:
         self._pace.excuse(self._api.now())

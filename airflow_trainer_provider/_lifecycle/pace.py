@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, Self
 
 from airflow_trainer_provider._lifecycle.progress_parsing import Activity, Reading
 from airflow_trainer_provider._objects import Object
-from airflow_trainer_provider._stored import dump, load
+from airflow_trainer_provider._stored import load
 
 MINUTE, HOUR = 60.0, 3600.0
 
@@ -36,7 +36,7 @@ LEARNING_SECONDS = 3.0  # Steps that a buffer held back come all at once, and so
 MARGIN = 4  # Times the longest such wait that the job has come through.
 STRETCH = 10  # Times an explicit duration, in every stage but TRAINING.
 
-_OUR_LINE = "airflow_trainer"
+OUR_LINE = "airflow_trainer"
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,6 @@ class Pace:
     stride: float = 0.0
     activity: Activity | None = None
     activity_lasts: int = 0  # For so many more moves.
-    pauses: tuple[Activity, ...] = ()  # Those announced since the last move.
 
     @classmethod
     def from_dict(cls, stored: Object) -> Self:
@@ -118,9 +117,7 @@ class Pace:
         return cls()
 
     def to_dict(self) -> Object:
-        new = dump(Pace())
-        kept = {name: value for name, value in dump(self).items() if value != new[name]}
-        return {name: list(value) if name == "pauses" else value for name, value in kept.items()}
+        return {name: value for name, value in vars(self).items() if value != getattr(Pace, name)}
 
     def begin(self, generation: str, now: float) -> None:
         """New pods have to start up, and may go back to an earlier step."""
@@ -129,7 +126,7 @@ class Pace:
             self.stopped_at = self.step
         self.generation, self.began, self.quiet_since = generation, now, now
         self.moves, self.step, self.stride = 0, None, 0.0
-        self.activity, self.activity_lasts, self.pauses = None, 0, ()
+        self.activity, self.activity_lasts = None, 0
 
     def excuse(self, now: float) -> None:
         """The time until now does not count against the job, as there may have been progress that we missed."""
@@ -140,14 +137,15 @@ class Pace:
         if reading.unit == "step" and reading.at is not None and not self.in_steps:
             self.in_steps, self.step, self.furthest, self.total = True, None, None, None
         counts = (reading.unit == "step") == self.in_steps
-        if counts and reading.total:
-            self.total = reading.total
+        if counts and reading.total is not None:
+            self.total = reading.total or None
+        self.readable |= reading.source == OUR_LINE and reading.at is not None  # Even at step 0.
         if reading.advanced:
             self._move(reading, now, gap)
             if counts and reading.at is not None:
                 self._reach(reading.at, now)
         if reading.activity:
-            self._pause(reading.activity, reading.source == _OUR_LINE, now)
+            self._pause(reading.activity, reading.source == OUR_LINE, now)
         if reading.not_finite and not self.diverged:
             where = "" if self.step is None else f" at {_place(self.step, self.in_steps)}"
             self.diverged = f"The loss became NaN or infinite{where}."
@@ -199,7 +197,7 @@ class Pace:
         else:
             self.longest_gap = max(self.longest_gap, round(gap, 1))
             self.learned = min(self.learned + min(gap, 1.0), LEARNING_SECONDS)
-        self.readable, self.pauses = True, ()
+        self.readable = True
         self.activity_lasts = max(self.activity_lasts - 1, 0)
         if not self.activity_lasts:
             self.activity = None
@@ -215,9 +213,7 @@ class Pace:
         # A framework may announce on another rank or stream than its steps, so the step before can come after.
         self.activity, self.activity_lasts = activity, 1 if in_our_line else 2
         self.announces |= in_our_line
-        if activity not in self.pauses:  # To say it again is no progress.
-            self.pauses += (activity,)
-            self.excuse(now)
+        self.excuse(now)
 
 
 def _place(step: float, in_steps: bool) -> str:

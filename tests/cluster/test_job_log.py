@@ -112,6 +112,25 @@ async def test_output_is_not_progress_whatever_the_nodes_clock_says(cluster, ske
     assert len(cluster.shown) == 9
 
 
+@pytest.mark.parametrize(
+    ("line", "goes_on"),
+    [
+        ("Evaluating iter {}/100", True),
+        ('{{"airflow_trainer": 1, "activity": "saving"}}', True),
+        ("03:00:0{} saving checkpoint at iteration 5 to /models", False),
+    ],
+)
+async def test_a_pause_may_last_for_as_long_as_it_advances(cluster, line, goes_on):
+    log = await cluster.open()
+    await cluster.train(range(1, 6))
+    await cluster.say(line.format(1))
+    cluster.time += 599
+    assert not await cluster.is_stalled(log)
+    for number in range(2, 10):
+        await cluster.say(line.format(number), after=500)
+    assert await cluster.is_stalled(log) is not goes_on
+
+
 async def test_new_output_stands_in_for_progress_that_cannot_be_read(cluster):
     log = await cluster.open()
     for number in range(3):

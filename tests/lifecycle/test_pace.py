@@ -88,16 +88,17 @@ def test_a_healthy_job_is_never_stopped_and_a_new_triggerer_changes_nothing():
         assert job.stopped == [], seed
 
 
-def test_a_hang_is_noticed_whatever_the_job_goes_on_repeating():
+def test_a_hang_is_noticed_though_the_job_repeats_its_step():
     for seed in range(100):
         rng = random.Random(seed)
         job = Job(rng.choice([OURS, THEIRS]), timeout=rng.choice(["auto", 60, HOUR]))
         job.train(rng.randint(5, 30), seconds=rng.uniform(1, 60))
+        if activity := rng.choice([None, "saving", "evaluating"]):
+            job.announce(activity)
         hung_at = job.now
         while job.patience > 0:
             assert job.now - hung_at < 5 * HOUR, seed
             job.now += 5 * MINUTE
-            job.announce(rng.choice(["saving", "evaluating"]))
             job.pace.hear(Reading(job.source, "step", job.at, metrics={"loss": 1.0}), job.now)
 
 
@@ -155,6 +156,14 @@ def test_a_job_that_prints_no_progress_is_stopped_only_by_a_duration():
     assert Job(timeout=60).patience == 600
 
 
+def test_our_own_line_for_step_0_says_that_progress_will_follow_but_an_activity_does_not():
+    job = Job(OURS)
+    job.announce("evaluating")
+    assert job.patience is None
+    job.pace.hear(Reading(OURS, "step", 0), 0)
+    assert job.patience == 4 * HOUR
+
+
 @pytest.mark.parametrize(("timeout", "stretched"), [(60, 600), (HOUR, 2 * HOUR), (9 * HOUR, 9 * HOUR)])
 def test_a_duration_is_exact_in_training_and_stretched_for_pauses(timeout, stretched):
     job = Job(timeout=timeout).train()
@@ -181,6 +190,6 @@ def test_one_loss_that_is_not_finite_is_remembered():
     assert job.pulse.diverged == "The loss became NaN or infinite at step 7."
 
 
-@pytest.mark.parametrize("stored", [{"quiet_since": "noon"}, {"longest_gap": float("nan")}, {"pauses": 3}])
+@pytest.mark.parametrize("stored", [{"quiet_since": "noon"}, {"longest_gap": float("nan")}, {"activity": 3}])
 def test_a_damaged_pace_stops_nothing(stored):
     assert Pace.from_dict({"readable": True} | stored).pulse(watched=True).stalls_at("auto") is None
