@@ -92,7 +92,8 @@ class NamedBars:
 
     def _new_metrics(self, bar: Bar, moved: bool) -> Metrics:
         """A bar shows its last loss until there is another, and is first moved and then given the step's loss."""
-        metrics = metrics_of(each.partition("=")[::2] for each in bar.postfix.split(", ") if "=" in each)
+        postfix = bar.postfix.replace("nan.0", "nan").replace("inf.0", "inf")  # Lightning pads even these.
+        metrics = metrics_of(each.partition("=")[::2] for each in postfix.split(", ") if "=" in each)
         metrics.pop("v_num", None)
         shown, self._losses = self._losses, {name: metrics[name] for name in LOSSES if name in metrics}
         for name, value in self._losses.items():

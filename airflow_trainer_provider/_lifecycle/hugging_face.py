@@ -24,7 +24,7 @@ class TrainerLog:
     def __init__(self, *, midway: bool) -> None:
         self._header: dict[str, float] = {}
         self._trains = midway  # So that a nameless bar is the Trainer's, and not some other loop's.
-        self._paired = False
+        self._paired = self._missed = False  # Losses have their steps. The last came without its bar.
         self._latest: Bar | None = None
         self._step = self._total = 0  # Of the training bar.
         self._other_total = 0  # Of the last bar that began beside it.
@@ -85,7 +85,9 @@ class TrainerLog:
         )
 
     def _count_loss(self, bar: Bar | None) -> None:
-        if bar and bar.total:
+        missed, self._missed = self._missed, not bar
+        # A bar that was held back can end at a blank by chance, but hardly twice running.
+        if bar and bar.total and (self._paired or not missed):
             if bar.total != self._total or bar.at < self._logged:  # Another training has begun.
                 self._logged = 0
             self._paired, self._step, self._total = True, bar.at, bar.total

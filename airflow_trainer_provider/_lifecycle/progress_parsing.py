@@ -83,7 +83,3 @@ def read_status(job: Object) -> Reading | None:
     metrics = metrics_of((each.get("name", ""), each.get("value")) for each in status.get("metrics") or ())
     done, remaining = (count(status.get(key)) for key in ("progressPercentage", "estimatedRemainingSeconds"))
     return Reading("trainerStatus", "percent", done, 100, metrics, remaining)
-
-
-def read_line(text: str) -> Reading | None:
-    return Reader().read(text)

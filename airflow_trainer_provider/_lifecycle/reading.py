@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal
 
 Unit = Literal["step", "epoch", "percent"]
@@ -14,6 +15,7 @@ Metrics = dict[str, float | None]  # None stands for NaN and infinity.
 MAX_METRICS = 12
 LOSSES = ("loss", "validation_loss")
 
+_MAX_PAIRS = 256
 _NAME = re.compile(r"[A-Za-z][\w ./()-]{0,39}")
 _ALIASES = {
     **dict.fromkeys(("lm_loss", "train/loss", "train_loss", "train_loss_step"), "loss"),
@@ -45,7 +47,7 @@ class Reading:
 def metrics_of(pairs: Iterable[tuple[str, Any]]) -> Metrics:
     """The losses, and the first of the other numbers."""
     metrics: Metrics = {}
-    for given, value in pairs:
+    for given, value in islice(pairs, _MAX_PAIRS):
         name = _name(given[:80])
         if name and (len(metrics) < MAX_METRICS or name in LOSSES) and (found := number(value)) is not None:
             metrics[name] = found if abs(found) < 1e100 else None

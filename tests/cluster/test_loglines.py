@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_trainer_provider._cluster.loglines import MAX_LINE_BYTES, LineReader, text_of
+from airflow_trainer_provider._cluster.loglines import MAX_LINE_BYTES, Drawing, LineReader, text_of
 
 
 def stamp(second):
@@ -64,3 +64,39 @@ def test_a_huge_line_is_cut_as_it_comes():
     (line,) = reader.finish()
     assert len(line) == MAX_LINE_BYTES + 1
     assert text_of(line) == "x" * MAX_LINE_BYTES + " [line cut]"
+
+
+def read_in_pieces(connections, chunk):
+    """Each connection is a function from `since` to the bytes that it gets before it breaks."""
+    cursor, read = "", []
+    for connection in connections:
+        reader = LineReader(cursor, drawings=True)
+        data = connection(reader.since)
+        for start in range(0, len(data), chunk):
+            read += [
+                (type(each) is Drawing, text_of(each)) for each in reader.feed(data[start : start + chunk])
+            ]
+        cursor = reader.cursor
+    return read
+
+
+@given(
+    bars=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 6)), max_size=8).map(sorted),
+    cuts=st.lists(st.integers(0, 400), max_size=8),
+    chunk=st.integers(1, 100),
+)
+def test_each_drawing_is_given_once_and_in_order_wherever_the_log_is_cut(bars, cuts, chunk):
+    drawn = [[f"{number}:{step}" for step in range(steps + 1)] for number, (_, steps) in enumerate(bars)]
+    log = [(second, "\r" + "\r".join(each) + "\r") for (second, _), each in zip(bars, drawn, strict=True)]
+    read = read_in_pieces([lambda since, cut=cut: served(log, since)[:cut] for cut in [*cuts, None]], chunk)
+    assert read == [(text != each[-1], text) for each in drawn for text in each]
+
+
+def test_the_end_of_a_long_line_is_not_repeated_when_the_log_resumes_within_it():
+    first, resumed = served([(0, "1\r2\r3"), (9, "a")], None), b"2\r3\n" + served([(9, "a"), (9, "b")], None)
+    assert [text for _, text in read_in_pieces([lambda _: first, lambda _: resumed], 5)] == list("123ab")
+
+
+def test_a_bar_whose_start_was_rotated_away_is_still_heard():
+    first, rotated = served([(0, "1\r2\r3\r4")], None)[:-1], served([(9, "4\r5\r6")], None)[:-1]
+    assert [text for _, text in read_in_pieces([lambda _: first, lambda _: rotated], 5)] == list("12345")

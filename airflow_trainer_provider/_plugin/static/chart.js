@@ -1,4 +1,5 @@
 // A line chart. A line is {name, color, points}, and a point is [x, mean, low, high].
+// A mark is [from, to], where the loss was NaN.
 
 import { capital, html, number, svg, swatch } from "./parts.js";
 
@@ -15,7 +16,7 @@ function ticks(low, high, count, whole) {
 
 function scales(lines, total, width, height) {
   const points = lines.flatMap((line) => line.points);
-  const right = Math.max(total ?? 0, ...points.map((point) => point[0])) || 1;
+  const right = Math.max(total, ...points.map((point) => point[0])) || 1;
   let [low, high] = [Math.min(...points.map((point) => point[1])), Math.max(...points.map((point) => point[1]))];
   const room = (high - low) * 0.08 || Math.abs(high) * 0.1 || 1;
   [low, high] = [low >= 0 ? Math.max(0, low - room) : low - room, high + room];
@@ -47,6 +48,12 @@ function drawLine({ name, color, points, dotted, faint, banded }, { x, y }) {
     marked.map((point) => svg("circle", { cx: x(point[0]), cy: y(point[1]), r: 3.5 })));
 }
 
+function drawMark([from, to], { x, y, low }, unit) {
+  const where = from === to ? `at ${unit} ${number(from)}` : `from ${unit} ${number(from)} to ${number(to)}`;
+  return svg("rect", { class: "mark", x: x(from) - 1.5, width: x(to) - x(from) + 3, y: MARGIN.top, height: y(low) - MARGIN.top },
+    svg("title", {}, `NaN ${where}`));
+}
+
 function pointAt(at, lines, scale, parts, unit) {
   const nearest = (points, to) => points.reduce((best, point) => (Math.abs(point[0] - to) < Math.abs(best[0] - to) ? point : best));
   const [snapped] = nearest(lines.flatMap((line) => line.points), at);
@@ -64,12 +71,12 @@ function pointAt(at, lines, scale, parts, unit) {
   parts.tooltip.className = snapped > scale.right / 2 ? "tooltip flipped" : "tooltip";
 }
 
-export function chart(lines, unit, total) {
+export function chart(lines, unit, total, marks = []) {
   const frame = html("div", { class: "chart" });
   const observer = new ResizeObserver(() => {
     if (!frame.isConnected) return observer.disconnect();
     const { clientWidth: width, clientHeight: height } = frame;
-    const scale = scales(lines, total, width, height);
+    const scale = scales(lines, Math.max(total ?? 0, ...marks.flat()), width, height);
     const parts = { cursor: svg("g", { class: "cursor" }), tooltip: html("div") };
     const pointermove = (event) => {
       const share = (event.clientX - frame.getBoundingClientRect().left - scale.x(0)) / (scale.x(scale.right) - scale.x(0));
@@ -77,7 +84,8 @@ export function chart(lines, unit, total) {
     };
     frame.replaceChildren(
       svg("svg", { width, height, role: "img", "aria-label": `Loss by ${unit}`, pointermove },
-        axes(scale, unit, width, height), [...lines].reverse().map((line) => drawLine(line, scale)), parts.cursor),
+        axes(scale, unit, width, height), marks.map((mark) => drawMark(mark, scale, unit)),
+        [...lines].reverse().map((line) => drawLine(line, scale)), parts.cursor),
       parts.tooltip);
   });
   observer.observe(frame);

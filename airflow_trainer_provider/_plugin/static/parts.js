@@ -38,8 +38,11 @@ export const pill = (tone, text = capital(tone)) => html("span", { class: "pill"
 
 export const swatch = (color) => html("i", { class: "swatch", style: { "--tone": color } });
 
+// In floating point, 0.29 * 100 is just under 29.
+export const percent = (fraction) => Math.floor(fraction * 100 + 1e-9);
+
 export const bar = (fraction) =>
-  html("div", { class: "bar", role: "progressbar", "aria-valuenow": Math.floor(fraction * 100) },
+  html("div", { class: "bar", role: "progressbar", "aria-valuenow": percent(fraction) },
     html("div", { style: { width: `${fraction * 100}%` } }));
 
 export const card = (name, title, aside, ...body) =>
@@ -57,13 +60,25 @@ export const table = (headings, rows) =>
 
 export const hasEnded = (job) => ["succeeded", "failed"].includes(job.view.status.phase);
 
+// A job's last step need not be one that it logs.
+export function fractionOf({ view: { status, training } }) {
+  const trained = training.at !== null || training.fraction !== null;
+  return status.phase === "succeeded" && trained ? 1 : training.fraction;
+}
+
+export const notFinite = ({ not_finite: count }) => count > 0 && pill("failed", `${number(count)} NaN`);
+
 // Whether somebody is still watching the job, so that its view is the present.
 export const isLive = (job) =>
   !hasEnded(job) && !job.earlier_try && ["scheduled", "queued", "running", "deferred"].includes(job.task_state);
 
+// These say more than the phase in which they happen.
+const STATES = { NodeLost: ["blocked", "Node lost"], Stopping: ["evicted", "Stopping"], Stalled: ["blocked", "Stalled"] };
+
 export function statePill(job) {
-  const { phase, blocked } = job.view.status;
+  const { phase, blocked, reason } = job.view.status;
   if (!hasEnded(job) && !isLive(job)) return pill("pending", `Last seen ${phase}`);
+  if (!hasEnded(job) && reason in STATES) return pill(...STATES[reason]);
   return blocked ? pill("blocked", `${capital(phase)}, blocked`) : pill(phase);
 }
 

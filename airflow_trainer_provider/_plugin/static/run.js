@@ -1,7 +1,7 @@
 // All the jobs of one run, and the leaderboard of a sweep.
 
 import { chart, legend } from "./chart.js";
-import { bar, card, clock, duration, empty, html, number, pill, statePill, swatch, table, tile } from "./parts.js";
+import { bar, card, clock, duration, empty, fractionOf, html, notFinite, number, pill, statePill, swatch, table, tile } from "./parts.js";
 
 const COLORS = 8;
 const LINES_DRAWN = 24;
@@ -76,11 +76,12 @@ function jobsCard(jobs, count, now) {
   return card("jobs", "Jobs", count > jobs.length && html("span", { class: "aside" }, `${jobs.length} of ${count}`),
     table(["Task", "State", "Progress", "Loss", "Queue time", "Run time"], jobs.map((job) => {
       const { status, training } = job.view;
+      const [fraction, { restarts }] = [fractionOf(job), status];
       return [
         link(job, nameOf(job)),
-        [statePill(job), " ", status.reason],
-        training.fraction === null ? "–" : bar(training.fraction),
-        "loss" in training.metrics ? number(training.metrics.loss) : "–",
+        [statePill(job), " ", status.reason, restarts > 0 && html("span", { class: "why" }, `${restarts} restart${restarts > 1 ? "s" : ""}`)],
+        fraction === null ? "–" : bar(fraction),
+        ["loss" in training.metrics ? number(training.metrics.loss) : "–", " ", notFinite(training)],
         duration(clock(job, "queue", now)),
         duration(clock(job, "run", now)),
       ];

@@ -1,10 +1,10 @@
 // One job.
 
 import { chart, legend } from "./chart.js";
-import { bar, capital, card, clock, duration, empty, hasEnded, html, isLive, number, pill, statePill, swatch, table, tile, time } from "./parts.js";
+import { bar, capital, card, clock, duration, empty, fractionOf, hasEnded, html, isLive, number, percent, pill, statePill, swatch, table, tile, time } from "./parts.js";
 
 const QUIET_SECONDS = 300;
-const POD_TONES = { Pending: "starting", Running: "running", Succeeded: "succeeded", Failed: "failed" };
+const POD_TONES = { Pending: "starting", Running: "running", Succeeded: "succeeded", Failed: "failed", Stopping: "evicted", Lost: "blocked" };
 const LOSSES = [
   { key: "loss", name: "Training", color: "var(--line-0)", banded: true },
   { key: "validation_loss", name: "Validation", color: "var(--line-1)", dotted: true },
@@ -54,10 +54,13 @@ function problem(text, phase) {
   return html("div", { class: `notice ${phase === "failed" ? "error" : "warning"}` }, html("b", {}, first), more && html("pre", {}, more));
 }
 
-function progressTile({ unit, at, total, fraction }) {
-  const where = at === null || unit === "percent" ? "" : `${unit} ${number(at)}${total ? ` of ${number(total)}` : ""}`;
+function progressTile(job) {
+  const { unit, at, total } = job.view.training;
+  const fraction = fractionOf(job);
+  let where = at === null || unit === "percent" ? "" : `${unit} ${number(at)}${total ? ` of ${number(total)}` : ""}`;
+  if (where && fraction === 1 && at < total) where = `last logged at ${where}`;
   if (fraction === null) return where && tile("Progress", capital(where), "of an unknown total");
-  return tile("Progress", `${Math.floor(fraction * 100)}%`, where, bar(fraction));
+  return tile("Progress", `${percent(fraction)}%`, where, bar(fraction));
 }
 
 function remainingTile({ remaining_seconds: remaining, heard_at: heard }, now) {
@@ -74,22 +77,26 @@ function tiles(job, now) {
   const devices = status.accelerators;
   return html("dl", { class: "tiles" },
     low && tile("Place in the queue", low === high ? number(low) : `${number(low)} to ${number(high)}`, low === 1 ? "next in line" : ""),
-    progressTile(training),
+    progressTile(job),
     isLive(job) && status.phase === "running" && remainingTile(training, now),
     loss !== undefined && tile("Loss", number(loss), validation !== undefined && `validation ${number(validation)}`),
+    training.not_finite > 0 && tile("NaN losses", number(training.not_finite), `last at ${training.unit} ${number(training.not_finite_at.at(-1)[1])}`),
     wins !== undefined && tile("Win rate", number(wins), "on held-out rows"),
     tile("Queue time", duration(clock(job, "queue", now)), status.queue && `in ${status.queue}`),
     tile("Run time", duration(ran), devices && `on ${devices} accelerator${devices > 1 ? "s" : ""}`),
-    tile("Evictions", status.evictions));
+    tile("Evictions", status.evictions),
+    status.restarts > 0 && tile("Restarts", status.restarts));
 }
 
-function lossCard({ curves, metrics, unit, total, source }, running) {
+function lossCard({ curves, metrics, unit, total, source, not_finite_at: marks = [] }, running) {
   const lines = LOSSES.map((line) => ({ ...line, points: curves[line.key] ?? [] })).filter((line) => line.points.length);
   if (!lines.length) {
-    return running && card("loss", "Loss", null, empty("No loss reported yet", "It is read from the log lines of Hugging Face and Megatron, from JSON progress lines and from trainerStatus."));
+    const how = "It is read from the logs of the common training frameworks, from JSON progress lines and from trainerStatus.";
+    return running && !marks.length && card("loss", "Loss", null, empty("No loss reported yet", how));
   }
   const others = Object.entries(metrics).filter(([name]) => !LOSSES.some((line) => line.key === name));
-  return card("loss", "Loss", legend(lines), chart(lines, unit, total),
+  const named = marks.length ? [...lines, { name: "NaN", color: "var(--failed)" }] : lines;
+  return card("loss", "Loss", legend(named), chart(lines, unit, total, marks),
     html("footer", {}, others.map(([name, value]) => html("span", {}, `${name.replaceAll("_", " ")} `, html("b", {}, number(value)))),
       html("span", { class: "aside" }, `from ${source === "airflow_trainer" ? "the job's progress lines" : source}`)));
 }
