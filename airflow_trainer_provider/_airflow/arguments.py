@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_trainer_provider._airflow.compat import AirflowFailException
 from airflow_trainer_provider._airflow.session import Session
 from airflow_trainer_provider._cluster.jobs import JobRef
-from airflow_trainer_provider._cluster.wait_types import Outcome
 from airflow_trainer_provider._lifecycle.kinds import KINDS
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider.exceptions import InvalidInputError, JobFailedError
+
+if TYPE_CHECKING:
+    from airflow_trainer_provider._cluster.wait_types import Outcome
 
 Duration = float | timedelta | None
 
@@ -44,7 +46,7 @@ def job_ref(session: Session, job: Any, kind: str, namespace: str | None) -> Job
     return ref
 
 
-def result_of(outcome: Outcome, *, may_retry: bool = True) -> Object:
+def result_of(outcome: "Outcome", *, may_retry: bool = True) -> Object:
     """The task's return value, unless it has to fail."""
     if outcome.error:
         raise (JobFailedError if may_retry and outcome.retryable else FinalJobFailedError)(

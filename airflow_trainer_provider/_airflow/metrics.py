@@ -2,21 +2,24 @@
 
 import logging
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from airflow_trainer_provider._cluster.ownership import Claim
-from airflow_trainer_provider._cluster.wait_types import Outcome
+
+if TYPE_CHECKING:
+    from airflow_trainer_provider._cluster.wait_types import Outcome
 
 log = logging.getLogger(__name__)
 
 
-def emit(claim: Claim, outcome: Outcome) -> None:
+def emit(claim: Claim, outcome: "Outcome") -> None:
     try:
         _emit(claim, outcome)
     except Exception:
         log.warning("The job's metrics could not be sent. The job is not affected.", exc_info=True)
 
 
-def _emit(claim: Claim, outcome: Outcome) -> None:
+def _emit(claim: Claim, outcome: "Outcome") -> None:
     try:
         from airflow.sdk.observability.stats import Stats
     except ImportError:

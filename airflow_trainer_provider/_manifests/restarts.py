@@ -9,9 +9,13 @@ import copy
 from airflow_trainer_provider._manifests import configmaps, dialects, runtimes, structure
 from airflow_trainer_provider._manifests.structure import NODE, merge
 from airflow_trainer_provider._objects import Object, name_of
-from airflow_trainer_provider._steps.faults import RESTARTS_VARIABLE
+from airflow_trainer_provider._steps.faults import RESTART_CODE, RESTARTS_VARIABLE
 from airflow_trainer_provider._steps.own_code.bare import under_launcher
 
+_RULE = {
+    "action": "FailJob",
+    "onExitCodes": {"containerName": NODE, "operator": "In", "values": [RESTART_CODE]},
+}
 _TORCHTUNE = ["tune", "run"]  # Trainer knows this command by its words, and adds to it.
 
 
@@ -24,8 +28,8 @@ def restarting(runtime: Object, max_restarts: int) -> Object:
     """The runtime under the name of its new content. Restarts leave as much room for drains as there was."""
     runtime = copy.deepcopy(runtime)
     runtime["spec"]["template"]["spec"]["failurePolicy"]["maxRestarts"] = runtimes.MOST_DRAINS + max_restarts
-    if runtimes.RESTART_RULE not in (rules := _job_spec(runtime)["podFailurePolicy"]["rules"]):
-        rules.append(copy.deepcopy(runtimes.RESTART_RULE))
+    if _RULE not in (rules := _job_spec(runtime)["podFailurePolicy"]["rules"]):
+        rules.append(copy.deepcopy(_RULE))
     container = structure.trainer_container(runtime)
     container["env"] = merge(container.get("env"), [{"name": RESTARTS_VARIABLE, "value": "1"}], "env")
     runtime["metadata"]["name"] = name_of(runtime).rpartition("-")[0]

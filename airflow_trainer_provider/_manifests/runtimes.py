@@ -11,16 +11,11 @@ from airflow_trainer_provider._manifests.names import given_name
 from airflow_trainer_provider._manifests.options import parse_options, typed
 from airflow_trainer_provider._manifests.structure import NODE, RUNTIME_KINDS, merge, present
 from airflow_trainer_provider._objects import FORMAT_LABEL, FORMAT_VERSION, Object, dig
-from airflow_trainer_provider._steps.faults import RESTART_CODE
 from airflow_trainer_provider.exceptions import InvalidInputError
 
 FRAMEWORKS = ("torch", "jax", "xgboost", "plain")
 WITHOUT_ACCOUNT = {"HOME": "/tmp", "USER": "trainer"}  # For a uid that the image does not know.
 MOST_DRAINS = 20
-RESTART_RULE = {
-    "action": "FailJob",
-    "onExitCodes": {"containerName": NODE, "operator": "In", "values": [RESTART_CODE]},
-}
 _SECONDS_TO_CHECKPOINT = 120
 _FAILURE_POLICY = {
     "maxRestarts": MOST_DRAINS,
@@ -129,7 +124,7 @@ def is_generated(runtime: Object) -> bool:
     """Known by its failure policy, as a mark of its own would have renamed every runtime in use."""
     policy = dig(runtime, "spec", "template", "spec", "failurePolicy", default={})
     rules = dig(structure.trainer_job(runtime), "template", "spec", "podFailurePolicy", "rules", default=[])
-    if RESTART_RULE in rules:  # It has room for its job's restarts too.
+    if any("onExitCodes" in rule for rule in rules):  # It has room for its job's restarts too.
         policy = policy | {"maxRestarts": MOST_DRAINS}
     return policy == _FAILURE_POLICY and bool(structure.trainer_container(runtime))
 

@@ -12,13 +12,14 @@ from airflow_trainer_provider._airflow.backend import Backend
 from airflow_trainer_provider._airflow.session import Session
 from airflow_trainer_provider._airflow.settings import deployment, setting
 from airflow_trainer_provider._airflow.tasks import ENDED, task_state
-from airflow_trainer_provider._cluster.garbage import Garbage, find_garbage, live_jobs, remove
 from airflow_trainer_provider._objects import Object, name_of
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.operators._templating import TextSafeTemplates
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+
+    from airflow_trainer_provider._cluster.garbage import Garbage
 
 
 class CollectJobsOperator(TextSafeTemplates, BaseOperator):
@@ -56,6 +57,9 @@ class CollectJobsOperator(TextSafeTemplates, BaseOperator):
         self.backend = backend
 
     def execute(self, context: "Context") -> Object:
+        # Not at the top, where every parse of a DAG would pay for it.
+        from airflow_trainer_provider._cluster.garbage import remove
+
         collected = []
         with spending_no_retries(), Session(Backend.choose(self.backend, self.kubernetes_conn_id)) as session:
             for garbage in self._garbage(session, session.namespace(self.namespace)):
@@ -68,7 +72,9 @@ class CollectJobsOperator(TextSafeTemplates, BaseOperator):
             self.log.info("Nothing was collected.")
         return {"format": 1, "deleted": self.delete, "objects": collected}
 
-    def _garbage(self, session: Session, namespace: str) -> Iterator[Garbage]:
+    def _garbage(self, session: Session, namespace: str) -> Iterator["Garbage"]:
+        from airflow_trainer_provider._cluster.garbage import Garbage, find_garbage, live_jobs
+
         ours = deployment()
         for job, claim in session.persist(lambda api: live_jobs(api, namespace, ours)):
             state = task_state(claim)

@@ -11,7 +11,6 @@ from airflow_trainer_provider._airflow.backend import Backend
 from airflow_trainer_provider._airflow.session import Session
 from airflow_trainer_provider._cluster.api import Api
 from airflow_trainer_provider._cluster.jobs import JobRef
-from airflow_trainer_provider._cluster.stopping import delete_job, wait_for_parts, wait_for_pods
 from airflow_trainer_provider.operators._job import JOB_XCOM
 from airflow_trainer_provider.operators._templating import TextSafeTemplates
 
@@ -71,6 +70,9 @@ class DeleteJobOperator(TextSafeTemplates, BaseOperator):
         return [job for job in jobs if job]
 
     async def _delete(self, api: Api, ref: JobRef) -> None:
+        # Not at the top, where every parse of a DAG would pay for it.
+        from airflow_trainer_provider._cluster.stopping import delete_job, wait_for_parts, wait_for_pods
+
         job = await api.get(ref.resource, ref.namespace, ref.name)
         if job and ref.matches(job):
             await delete_job(api, JobRef.to(job))

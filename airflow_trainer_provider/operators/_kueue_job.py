@@ -1,17 +1,18 @@
 """Creates a job of a kind other than TrainJob, and follows it to its end."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_trainer_provider._cluster.api import Api
-from airflow_trainer_provider._cluster.planning import JobPlan
-from airflow_trainer_provider._cluster.workloads import job_documents, plan_job
 from airflow_trainer_provider._manifests.gpuctl import parse_mapping
 from airflow_trainer_provider._manifests.options import parse_options, queues_in
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.operators._documents import Manifest, documents_of, namespace_in
 from airflow_trainer_provider.operators._job import JobOperator
+
+if TYPE_CHECKING:
+    from airflow_trainer_provider._cluster.planning import JobPlan
 
 _JOB_ARGUMENTS = ("name", "queue_name", "priority_class", "labels", "annotations")
 
@@ -58,6 +59,9 @@ class KueueJobOperator(JobOperator):
         self.gpuctl_mapping = gpuctl_mapping
 
     def _documents(self) -> list[Object]:
+        # Not at the top, where every parse of a DAG would pay for it.
+        from airflow_trainer_provider._cluster.workloads import job_documents
+
         return job_documents(documents_of(self.manifest), parse_mapping(self.gpuctl_mapping))
 
     def _queues(self) -> Sequence[str]:
@@ -73,6 +77,8 @@ class KueueJobOperator(JobOperator):
             )
         return kind, namespace_in(documents)
 
-    async def _plan(self, api: Api, namespace: str) -> JobPlan:
+    async def _plan(self, api: Api, namespace: str) -> "JobPlan":
+        from airflow_trainer_provider._cluster.workloads import plan_job
+
         options = parse_options({argument: getattr(self, argument) for argument in _JOB_ARGUMENTS})
         return await plan_job(api, namespace, options, self._documents(), max_restarts=self.max_restarts)

@@ -8,8 +8,6 @@ from airflow.sdk import BaseOperatorLink
 
 from airflow_trainer_provider._airflow.compat import conf
 from airflow_trainer_provider._airflow.settings import setting
-from airflow_trainer_provider._airflow.tab import TaskXCom
-from airflow_trainer_provider._lifecycle.job_view import MANIFEST_XCOM
 from airflow_trainer_provider._objects import dig
 
 if TYPE_CHECKING:
@@ -45,6 +43,10 @@ class _SiteLink(BaseOperatorLink):
         if not (template := setting(f"{self.name.lower()}_url")):
             return ""
         task = _task(ti_key)
+        # Not at the top, where every parse of a DAG would pay for it.
+        from airflow_trainer_provider._airflow.tab import TaskXCom
+        from airflow_trainer_provider._lifecycle.job_view import MANIFEST_XCOM
+
         job = dig(TaskXCom(**task).get(MANIFEST_XCOM), "job")
         return _filled(template, task | job) if job else ""
 

@@ -6,13 +6,11 @@ import re
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_trainer_provider._cluster.api import Api, list_all
 from airflow_trainer_provider._cluster.ownership import Claim
-from airflow_trainer_provider._cluster.planning import JobPlan
 from airflow_trainer_provider._cluster.resources import TRAINJOBS
-from airflow_trainer_provider._cluster.wait_types import Outcome
 from airflow_trainer_provider._manifests.options import JobOptions, layered, parse_options
 from airflow_trainer_provider._manifests.site import Site, little, place
 from airflow_trainer_provider._manifests.structure import (
@@ -27,12 +25,15 @@ from airflow_trainer_provider._steps.bundle import FOLDER, ZIP, build_zip, encod
 from airflow_trainer_provider._steps.errors import BadInput
 from airflow_trainer_provider._steps.locations import Location
 from airflow_trainer_provider._steps.own_code.code import ARCHIVE, git_address, pack
-from airflow_trainer_provider._steps.own_code.launch import ResolveCommit, WithCode
 from airflow_trainer_provider._steps.own_code.requirements import check_requirements, requirement_lines
 from airflow_trainer_provider._steps.step import SETTINGS_VARIABLE, Step
 from airflow_trainer_provider._steps.workspace import WORKSPACE_VARIABLE
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.operators._job import JobOperator
+
+if TYPE_CHECKING:
+    from airflow_trainer_provider._cluster.planning import JobPlan
+    from airflow_trainer_provider._cluster.wait_types import Outcome
 
 _COMMIT_VARIABLE = "AIRFLOW_TRAINER_COMMIT"
 _RESOLVER = "airflow-commit"  # How the name of the job that resolves a revision starts.
@@ -79,6 +80,9 @@ class OwnCode(JobOperator):
             return None
 
     def _with_code(self, options: JobOptions) -> JobOptions:
+        # Not at the top, where every parse of a DAG would pay for it.
+        from airflow_trainer_provider._steps.own_code.launch import WithCode
+
         requirements = requirement_lines(self.requirements)
         if not (self.code or requirements):
             return options
@@ -98,8 +102,10 @@ class OwnCode(JobOperator):
         own = _running(step, *options.command, env=env, files=self._own_files())
         return layered(own, options)
 
-    def _resolving(self, options: JobOptions, plan: JobPlan, site: Site) -> JobOptions:
+    def _resolving(self, options: JobOptions, plan: "JobPlan", site: Site) -> JobOptions:
         """The job that finds the commit. It has the real one's image, identity and queue, and no accelerator."""
+        from airflow_trainer_provider._steps.own_code.launch import ResolveCommit
+
         trainer = trainer_container(plan.runtime) | plan.job["spec"]["trainer"]
         requested = dig(trainer.get("resourcesPerNode") or trainer.get("resources"), "requests", default={})
         pods = map(pod_of, patched_jobs(plan.job, plan.runtime))
@@ -128,7 +134,7 @@ class OwnCode(JobOperator):
                 is_same_code = json.loads(settings)["code"] == self._pinned(self._git(), commit)
                 self._commit = commit if is_same_code else None
 
-    def _to_replace(self, outcome: Outcome) -> Outcome | None:
+    def _to_replace(self, outcome: "Outcome") -> "Outcome | None":
         if outcome.error or not (self.code and outcome.job.name.startswith(_RESOLVER)):
             return super()._to_replace(outcome)
         self._commit = outcome.outputs.get("commit")  # If that was lost with its pod, it is resolved again.

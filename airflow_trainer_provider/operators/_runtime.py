@@ -9,7 +9,6 @@ from airflow_trainer_provider._airflow.arguments import spending_no_retries
 from airflow_trainer_provider._airflow.backend import Backend
 from airflow_trainer_provider._airflow.session import Session
 from airflow_trainer_provider._cluster.api import Api
-from airflow_trainer_provider._cluster.planning import checked, served_dialect
 from airflow_trainer_provider._cluster.pod_security import fit_to_namespace
 from airflow_trainer_provider._cluster.shared_objects import ensure
 from airflow_trainer_provider._manifests.loading import pick
@@ -93,6 +92,9 @@ class TrainingRuntimeOperator(TextSafeTemplates, BaseOperator):
         self.backend = backend
 
     def execute(self, context: "Context") -> Object:
+        # Not at the top, where every parse of a DAG would pay for it.
+        from airflow_trainer_provider._cluster.planning import checked, served_dialect
+
         with spending_no_retries(), Session(Backend.choose(self.backend, self.kubernetes_conn_id)) as session:
             runtime = content_named(self._runtime())
             namespace = session.namespace(self.namespace or dig(runtime, "metadata", "namespace"))

@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow_trainer_provider._cluster.api import Api
-from airflow_trainer_provider._cluster.planning import JobPlan, plan_trainjob
 from airflow_trainer_provider._manifests.options import Arguments, parse_arguments, parse_options, queues_in
 from airflow_trainer_provider._manifests.site import Site, on_site
 from airflow_trainer_provider._manifests.structure import present
@@ -18,6 +17,8 @@ from airflow_trainer_provider.operators._own_code import OwnCode
 
 if TYPE_CHECKING:
     from airflow.sdk import XComArg
+
+    from airflow_trainer_provider._cluster.planning import JobPlan
 
 _JOB_ARGUMENTS = (
     "runtime",
@@ -164,7 +165,10 @@ class TrainJobOperator(OwnCode):
     def _target(self) -> tuple[str, str | None]:
         return "TrainJob", namespace_in(documents_of(self.manifest))
 
-    async def _plan(self, api: Api, namespace: str) -> JobPlan:
+    async def _plan(self, api: Api, namespace: str) -> "JobPlan":
+        # Not at the top, where every parse of a DAG would pay for it.
+        from airflow_trainer_provider._cluster.planning import plan_trainjob
+
         for name in self._not_inherited:
             self.log.warning(
                 "%s is not taken from default_args. Pass it to this task, if it is meant for it.", name
