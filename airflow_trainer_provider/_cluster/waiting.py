@@ -105,7 +105,7 @@ class Waiter:
             if isinstance(step, Outcome):
                 return step
             patience = min(seconds, _ADMISSION_SECONDS) if self._is_queued and seconds < math.inf else seconds
-            if (left := began + patience - time.monotonic()) <= 0:
+            if (left := math.inf if self._ending else began + patience - time.monotonic()) <= 0:
                 return None
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(step, left)):
@@ -308,8 +308,8 @@ class Waiter:
         if isinstance(cure, Restart):
             renewed = await self._supervisor.restart(judgement.state, cure, snapshot)
             count = f"Restart {outcome.restarts} of at most {assignment.limits.max_restarts}."
-            how = "It gets new pods, and keeps its admission." if renewed else "A new job takes its place."
-            self._status_log.warn(f"{outcome.error}\n{count} {how}")
+            how = "The job gets new pods, and keeps its admission." if renewed else "A new job takes this one's place."
+            self._status_log.warn(f"{count} {how}\n{outcome.error}")
             if renewed:
                 self._history, self._ending = renewed, None
                 await self._save(now=True)

@@ -92,6 +92,8 @@ def requeue_due_at(workload: Object | None) -> float | None:
 def explain_wait(workload: Object) -> Explanation:
     queue = f'queue "{dig(workload, "spec", "queueName", default="")}"'
     unreserved = condition(workload, "QuotaReserved", "False")
+    if 0 < unreserved.get("observedGeneration", 0) < dig(workload, "metadata", "generation", default=0):
+        unreserved = {}  # It may speak of a queue that the job has left.
     typed, said = unreserved.get("reason") or "", unreserved.get("message") or ""
     reason, text = (
         _deactivated(workload)

@@ -186,6 +186,7 @@ _COMMON = (
 _CONTAINER = "name image restartCount state lastState"
 _READS = {
     "Workload": (
+        *("metadata.generation", "status.conditions.observedGeneration"),
         *_under("spec", "active queueName"),
         *_under("status", "clusterName schedulingStats requeueState"),
         *_under("status.admissionChecks", "name state message"),

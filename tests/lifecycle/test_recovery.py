@@ -17,6 +17,7 @@ from airflow_trainer_provider._lifecycle.policy import GiveUp, Limits, Wait, jud
 from airflow_trainer_provider._lifecycle.recovery import Refusal, Restart, remedy, supervise
 from airflow_trainer_provider._lifecycle.state import Cause, JobState, Phase, PodFailure, Reason
 from airflow_trainer_provider._steps.faults import Fault
+from tests.lifecycle.objects import state_of, trainjob, unadmitted
 
 RUNNING = JobState("TrainJob", "ml", "sft", Phase.RUNNING, since=0, started_at=0, accelerators=8)
 LOST = replace(RUNNING, reason=Reason.NODE_LOST, lost_nodes=("b",))
@@ -124,6 +125,14 @@ def test_each_of_several_queues_gets_the_queue_timeout():
     moved, in_last = replace(moving.history, moves=1, moved_at=60), replace(QUEUED, queue="b")
     assert judge(in_last, moved, limits, 119).decision == Wait(1)
     assert isinstance(judge(in_last, moved, limits, 120).decision, GiveUp)
+
+
+def test_what_kueue_said_of_the_last_queue_is_not_held_against_the_next():
+    moved = unadmitted("LocalQueue absent doesn't exist")
+    moved["status"]["conditions"][0]["observedGeneration"] = moved["metadata"]["generation"] = 1
+    assert state_of(trainjob(suspend=True), moved).reason is Reason.QUEUE_NOT_FOUND
+    moved["metadata"]["generation"] = 2
+    assert state_of(trainjob(suspend=True), moved).reason is Reason.WAITING_FOR_QUOTA
 
 
 def test_a_job_is_not_moved_out_of_a_queue_that_a_person_chose_or_while_on_hold():
