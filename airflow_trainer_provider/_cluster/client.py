@@ -1,5 +1,6 @@
 """The `Api` of a real cluster."""
 
+import asyncio
 import json
 import math
 from collections.abc import AsyncGenerator, Mapping
@@ -13,6 +14,7 @@ from airflow_trainer_provider._cluster.transport import Loader, Request, Transpo
 from airflow_trainer_provider._objects import Object
 
 _PAGE_SIZE = 100  # Decoding a page must not hold up the event loop.
+_FEW_LINES, _LOG_SLICE = 1024, 8192  # Bytes.
 _WRITE = {"fieldManager": "airflow-trainer", "fieldValidation": "Strict"}
 
 
@@ -23,6 +25,7 @@ class KubernetesApi:
         self._transport = Transport(load)
         self._watch_seconds = watch_seconds
         self._versions: dict[Resource, str] = {}
+        self._backlogs = asyncio.Lock()
 
     async def close(self) -> None:
         await self._transport.close()
@@ -127,7 +130,12 @@ class KubernetesApi:
         request = Request("GET", await self._path(PODS, namespace, pod) + "/log", query, timeout=120)
         async with aclosing(self._transport.stream(request)) as chunks:
             async for chunk in chunks:
-                yield chunk
+                for start in range(0, len(chunk), _LOG_SLICE):
+                    if len(chunk) > _FEW_LINES:
+                        # After a restart every job has a backlog, and a slice of each at once would stall the loop.
+                        async with self._backlogs:
+                            await asyncio.sleep(0)
+                    yield chunk[start : start + _LOG_SLICE]
 
     async def _call(
         self,
