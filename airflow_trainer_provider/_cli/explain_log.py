@@ -26,6 +26,8 @@ def explain_log(file: Path, *, as_json: bool) -> None:
         if reading := readers[pod, rank].read(text):
             trainings[pod, rank].add(reading, "", 0)
 
+    if not tails:
+        typer.echo(f"note: {file} is empty.", err=True)
     findings = {pod: finding for pod, tail in tails.items() if (finding := find_fault(tail))}
     pod = min(findings, key=lambda pod: findings[pod].blame, default="")
     finding = findings.get(pod)
@@ -59,7 +61,9 @@ def _describe(finding: Finding | None, pod: str, progress: Object) -> str:
         "error": finding and finding.line,
         "pod": pod,
         "rank": finding and finding.rank is not None and str(finding.rank),
-        "progress": ", ".join(filter(None, parts)) or "none in a format that is known",
+        "progress": ", ".join(part for part in parts if part) or "none in a format that is known",
     }
-    headline = f"{finding.fault}: {advise(finding)}" if finding else "The log shows no failure."
+    headline = (
+        f"{finding.fault}: {advise(finding)}" if finding else "The log shows no error that ended training."
+    )
     return "\n".join([headline, *(f"  {key + ':':<10}{value}" for key, value in facts.items() if value)])

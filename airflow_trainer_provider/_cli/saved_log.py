@@ -53,7 +53,7 @@ def read_log(file: Path) -> Iterator[Line]:
 def _pieces(file: Path) -> Iterator[str]:
     try:
         with sys.stdin.buffer if str(file) == "-" else file.open("rb") as raw:
-            stream: Any = io.BufferedReader(raw)  # type: ignore[type-var]
+            stream: Any = io.BufferedReader(raw)
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=stream)
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "replace", newline="")

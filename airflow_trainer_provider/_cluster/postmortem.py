@@ -96,7 +96,7 @@ async def examine(
         pod, container = pods.get(failure.pod), failure.container
         log = await log_tail(api, namespace, failure.pod, container, _READ_LINES) if container else []
         log = mask.value(log)
-        finding = _finding(log, _ending(pod, container), remembered)
+        finding = await asyncio.to_thread(_finding, log, _ending(pod, container), remembered)
         if finding and failure.exit_code == RESTART_CODE and finding.fault not in {*PASSING, Fault.HARDWARE}:
             finding = None  # It asked for a restart, and is taken at its word.
         return _Witness(failure, log, finding)

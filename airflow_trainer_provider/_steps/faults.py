@@ -9,10 +9,12 @@ import re
 from collections.abc import Iterable
 from enum import Enum, IntEnum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import signs
-from .log_errors import Error, Exit, read_errors
+
+if TYPE_CHECKING:
+    from .log_errors import Error, Exit
 
 RESTART_CODE = 75  # EX_TEMPFAIL.
 RESTARTS_VARIABLE = "AIRFLOW_TRAINER_RESTARTS"
@@ -94,6 +96,8 @@ _STEPS_OF_RECOVERY = 3  # The other ranks may still print a step or two after on
 
 def find_fault(lines: Iterable[str]) -> Finding | None:
     """None where the log shows no failure, or only one that training got over."""
+    from .log_errors import read_errors  # Its patterns would slow the parsing of every DAG.
+
     errors, exits = read_errors(lines)
     findings = _lasting(errors)
     exits = [each for each in exits if each.steps_after < _STEPS_OF_RECOVERY]
@@ -133,7 +137,7 @@ def _judge(error: Error) -> Finding | None:
 
 def _judge_line(line: str, error: Error) -> Finding | None:
     finding = _recognise(line)
-    if not (finding.sign or error.is_exception):
+    if not finding.sign and (not error.is_exception or _matches(signs.TASK, line)):
         return None
     blame = finding.blame if error.is_fatal else _HINTS.get(finding.blame, finding.blame)
     if error.came_after_stop and not finding.sign:  # Much breaks as a program is shut down.

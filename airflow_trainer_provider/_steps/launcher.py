@@ -15,11 +15,10 @@ import sys
 import termios
 import time
 import tty
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .credentials import redact
 from .faults import PASSING, RESTART_CODE, RESTARTS_VARIABLE, Finding, find_fault
 from .log_errors import read_errors
 
@@ -38,7 +37,7 @@ def is_wanted() -> bool:
     return bool(os.environ.get(RESTARTS_VARIABLE)) and _INSIDE_VARIABLE not in os.environ
 
 
-def launch(command: Sequence[str]) -> int:
+def launch(command: Sequence[str], redact: Callable[[str], str] = str) -> int:
     child = _Child()
     try:
         code = child.run(command)

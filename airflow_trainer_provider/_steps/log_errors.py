@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-REPEATED_LINES = 15  # Of a program that failed, in the error of the step that ran it.
+from .signs import REPEATED_LINES
 
 _MOST_ERRORS = 2000
 _LONGEST_LINE = 2000
@@ -19,7 +19,9 @@ _SPEAKER = re.compile(
     r"(?:\[rank(?P<rank>\d{1,7})\]: ?|\[[a-z_]+\d+\]:|\[\d+,\d+\]<std(?:out|err)>: ?|\(\w[^()]{0,80}pid=[^()]{1,80}\) "
     r"| {0,3}\d{1,5}: )*"
 )
-_BAR = re.compile(r".{0,200}\d+/\d+ \[[\d:]+<[^\]]{0,200}\](?=\S)")  # Another's line may start where it ends.
+_BAR = re.compile(
+    r".{0,200}\d/\d{1,12} \[[\d:]+<[^\]]{0,200}\](?=\S)"
+)  # Another's line may start where it ends.
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\)")
 _CHAINED = re.compile(r"The above exception was the direct cause|During handling of the above exception")
 _NAME = re.compile(r"[A-Za-z_][\w.]*(?:\([\w.]+\))?(?:: |:?$)")
@@ -54,6 +56,7 @@ _EXIT = re.compile(
     r"|exited on signal (?P<signal>\d{1,5})|^error: (?:Rank \d+ ended|\S+ exited) with code (?P<ours>-?\d{1,5})\."
 )
 _ROOT_RANK = re.compile(r" +rank +: (\d{1,7}) \(local_rank")
+_ROOT_CODE = re.compile(r" +exitcode +: (-?\d{1,5}) ")
 
 
 @dataclass
@@ -85,7 +88,7 @@ class _Speaker:
     previous: str = ""
     last: Error | None = None
     exit: Exit | None = None
-    in_root_cause: bool = False
+    root: Exit | None = None  # While torchrun's summary describes it.
 
 
 @dataclass
@@ -129,6 +132,7 @@ class _Reader:
             self._add(speaker, Error([text[abort.end() :]], rank, is_exception=True, is_fatal=True))
         elif speaker.tracebacks and _ends_traceback(text, speaker.previous):
             speaker.tracebacks -= 1
+            text = text.lstrip()
             if speaker.is_chained and speaker.last:
                 speaker.last.chain.append(text)
             elif speaker.is_excused:
@@ -169,11 +173,15 @@ class _Reader:
 
     def _note_exit(self, speaker: _Speaker, text: str) -> bool:
         if text.startswith("Root Cause (first observed failure)"):
-            speaker.in_root_cause = True
-        elif speaker.in_root_cause and (rank := _ROOT_RANK.match(text)):
-            speaker.in_root_cause = False
-            if speaker.exit:
-                speaker.exit.rank = int(rank[1])
+            if not speaker.exit:  # The log begins within the summary.
+                speaker.exit = Exit("", 1)
+                self.exits.append((self.steps, speaker.exit))
+            speaker.root = speaker.exit
+        elif speaker.root and (rank := _ROOT_RANK.match(text)):
+            speaker.root.rank = int(rank[1])
+        elif speaker.root and (ended := _ROOT_CODE.match(text)):
+            speaker.root.code, speaker.root.line = int(ended[1]), speaker.root.line or text.strip()
+            speaker.root = None
         elif found := _EXIT.search(text):
             if not (found["ours"] and speaker.exit):  # Or torchrun has just said the same.
                 code = -int(found["signal"]) if found["signal"] else int(found[found.lastindex or 0])
@@ -193,7 +201,9 @@ def read_errors(lines: Iterable[str]) -> tuple[list[Error], list[Exit]]:
         error.steps_after = reader.steps - steps
     for steps, each in reader.exits:
         each.steps_after = reader.steps - steps
-    return [error for _, error in reader.errors if not error.was_handled], [each for _, each in reader.exits]
+    return [error for _, error in reader.errors if not error.was_handled], [
+        each for _, each in reader.exits if each.line
+    ]
 
 
 def _unlabelled(text: str) -> str:
@@ -206,7 +216,8 @@ def _step_in(text: str) -> str | None:
 
 
 def _ends_traceback(text: str, previous: str) -> bool:
-    return bool(_EXCEPTION.match(text) or (previous.startswith("  ") and _NAME.match(text)))
+    unindented = text[2:] if text.startswith("  ") else text  # As in torchrun's summary.
+    return bool(_EXCEPTION.match(unindented) or (previous.startswith("  ") and _NAME.match(text)))
 
 
 def _is_excuse(text: str) -> bool:

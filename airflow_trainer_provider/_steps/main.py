@@ -23,7 +23,7 @@ from .workspace import HOME, Workspace
 
 def main() -> int:
     if launcher.is_wanted():
-        return launcher.launch([sys.executable, *sys.orig_argv[1:]])
+        return launcher.launch([sys.executable, *sys.orig_argv[1:]], redact)
     try:
         settle_in()
         with failing_on_sigterm(), site_credentials():

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .errors import StepError, Terminated
-from .log_errors import REPEATED_LINES
 from .reporting import say
+from .signs import REPEATED_LINES
 
 ORDERLY_EXITS = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 

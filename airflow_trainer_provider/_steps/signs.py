@@ -1,5 +1,7 @@
 """How the tools spell their faults. These are looked for only in lines that are errors, never in other output."""
 
+REPEATED_LINES = 15  # Of a program that failed, in the error of the step that ran it.
+
 HARDWARE = (
     r"(?:CUDA|cuda|Cuda|HIP|Hip) (?:\w+ )?(?:error|failure|Error)\b.{0,60}(?:uncorrectable (?:ECC|NVLink)"
     r"|system not yet initialized)",
@@ -32,6 +34,7 @@ HOST_MEMORY = (
     r"^(?:[\w.]*\._Array)?MemoryError\b|ArrowMemoryError|std::bad_alloc|Cannot allocate memory",
     r"DefaultCPUAllocator: (?:can't allocate|not enough) memory",
     r"is killed by signal: Killed|(?:terminated with signal|died with <Signals\.) ?SIGKILL",
+    r"ran out of memory \(RAM|OOMKilled",
     r"node running low on memory|Memory cgroup out of memory|Out of memory: Killed process|oom[-_]kill event",
     r"^Killed$|: (?:line )?\d+: +(?:\d+ )?Killed\b",
 )
@@ -147,9 +150,11 @@ NPU = (r"(?:NPU|OPS|HCCL) function error|ACL stream synchronize failed|The Inner
 SUMMARY = (
     r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception|RayTaskError|CheckpointException",
     r"Its (?:log tells|last lines tell) why|Caught \w+ in (?:DataLoader worker|pin memory thread|replica)",
-    r"JobFailedError|AirflowException",
     r"^BrokenPipeError|^EOFError$|^_?queue\.Empty|ERR99999|the step's log has the traceback",
 )
+
+# In a task's log. It says that the job ended, which may have been for no fault at all.
+TASK = (r"^[\w.]*(?:JobFailedError|AirflowException|AirflowTaskTimeout)\b",)
 
 STOPPED = (
     r"SignalException|^KeyboardInterrupt|^SystemExit|\bTerminated\.?$|stopped by SIGTERM|asked for a restart",

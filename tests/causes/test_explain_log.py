@@ -98,6 +98,7 @@ def test_a_tasks_own_exception_is_not_the_cause():
     last = json.dumps({"timestamp": TIME, "event": "Task failed with exception", "error_detail": [failure]})
     log = SAVED["airflow's file"](log_of("network-nccl-connect")) + last.encode()
     assert explained(log)["cause"] == "Network"
+    assert explained(last)["cause"] is None
 
 
 def test_wrong_arguments_are_refused(tmp_path):

@@ -111,6 +111,7 @@ def summary(code, rank):
             f"E1225 19:04:42.5 76 api.py:984] failed (exitcode: {code}) local_rank: {rank} (pid: 84) of binary: python",
             raised("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "),
             f"Root Cause (first observed failure):\n[0]:\n  rank      : {rank} (local_rank: {rank})",
+            f"  exitcode  : {code} (pid: 84)",
         ]
     )
 
@@ -152,6 +153,8 @@ def test_an_exception_is_named_alone_and_among_its_consequences(fault, error):
         (f" 40%|████      | 4/10 [00:04<00:06,  1.0it/s]{raised(ECC, 1)}", "Hardware"),
         (f"\x1b[36m(Worker pid=84)\x1b[0m {OOM}", "GpuMemory"),
         (f"[default3]:[rank3]: {ECC}", "Hardware"),
+        (summary(-9, 1).partition("ChildFailedError")[2], "HostMemory"),
+        (f"{summary(1, 1)}\n  traceback : " + raised(ECC).replace("\n", "\n  "), "Hardware"),
         (summary(-7, 1), "SharedMemory"),
         (summary(-11, 1), "Program"),
     ],

@@ -72,9 +72,8 @@ def test_without_the_variable_the_code_is_the_childs(start):
     assert start(*python(RESET), env={}).finish().code == 1
 
 
-def test_the_line_is_left_in_the_termination_message_without_secrets(start):
-    ended = start(*python(RESET.replace("peer", "peer hf_secret")), env=RESTARTS | {"HF_TOKEN": "hf_secret"})
-    assert ended.finish().error.endswith("Connection closed by peer ***")
+def test_the_line_is_left_in_the_termination_message(start):
+    assert start(*python(RESET)).finish().error.endswith("Connection closed by peer")
 
 
 @pytest.mark.parametrize("ending", ["pass", "sys.exit(3)", RESET])
@@ -141,7 +140,11 @@ def test_a_missing_command_is_named(start):
 @pytest.mark.parametrize(
     ("body", "code", "error"),
     [
-        (RESET, RESTART_CODE, "Connection closed by peer"),
+        (
+            "print('OSError: Connection reset by peer hf_secret'); sys.exit(1)",
+            RESTART_CODE,
+            "reset by peer ***",
+        ),
         (f"process.run_program({list(python(RESET))})", RESTART_CODE, "Connection closed by peer"),
         ("process.run_program(['sh', '-c', 'exit 75'])", RESTART_CODE, "sh exited with code 75"),
         ("raise errors.BadInput('Connection reset by peer')", 1, "Connection reset by peer"),
@@ -150,7 +153,9 @@ def test_a_missing_command_is_named(start):
     ],
 )
 def test_a_step_puts_itself_under_the_launcher(tmp_path, body, code, error):
-    ended = run_step("probe", tmp_path, archive=zip_with_probe(body), env=RESTARTS)
+    ended = run_step(
+        "probe", tmp_path, archive=zip_with_probe(body), env=RESTARTS | {"HF_TOKEN": "hf_secret"}
+    )
     assert ended.code == code, ended.log
     assert error in ended.error
 

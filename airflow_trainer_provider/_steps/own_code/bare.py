@@ -10,8 +10,18 @@ from ..bundle import FOLDER, PACKAGE
 
 LAUNCHER = f"{FOLDER}/launcher.zip"
 
-_MODULES = ("__init__", "launcher", "faults", "log_errors", "signs", "credentials", "errors")
-_MAIN = f"import sys\nfrom {PACKAGE}.launcher import launch\n\nsys.exit(launch(sys.argv[1:]))\n"
+_MODULES = ("__init__", "launcher", "faults", "log_errors", "signs")
+_MAIN = f"""\
+import os, sys
+
+if sys.version_info < (3, 8):
+    print("The image's python3 is older than 3.8, so this pod cannot ask for a restart.", flush=True)
+    os.execvp(sys.argv[1], sys.argv[1:])
+
+from {PACKAGE}.launcher import launch
+
+sys.exit(launch(sys.argv[1:]))
+"""
 
 
 def under_launcher(command: Sequence[str]) -> tuple[list[str], dict[str, bytes]]:

@@ -12,7 +12,6 @@ from ..bundle import sent_along
 from ..errors import BadInput
 from ..files import list_files
 from ..locations import Location, parse_source
-from ..sources import fetch
 from ..step import MOVING_FILES, Outputs, Step, option
 from ..workspace import Workspace
 
@@ -77,6 +76,8 @@ class FetchCode(Step[Outputs], name="fetch-code"):
 
     def run(self, workspace: Workspace) -> Outputs:
         if location := git_address(self.source):
+            from ..sources import fetch  # The stores would slow the parsing of every DAG.
+
             fetched = fetch(workspace, location, _code_files)
             path = workspace.relative(fetched.path)
             return {
