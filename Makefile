@@ -41,6 +41,7 @@ bench: .venv/for-developers
 	$(BIN)/python -m benchmarks.running
 	$(BIN)/python -m benchmarks.crowds
 	$(BIN)/python -m benchmarks.pipeline
+	$(BIN)/python -m benchmarks.goodput
 	$(BIN)/python benchmarks/dataset.py
 	$(BIN)/python -m benchmarks.training
 

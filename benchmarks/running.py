@@ -91,7 +91,7 @@ class Triggerer:
         wait_until(
             lambda: time.sleep(1) or self._has_taken_on(subject), f"{subject} to take the jobs on", 600
         )
-        time.sleep(PRINT_SECONDS)
+        wait_until(self._is_past_the_backlog, f"{subject} to catch up with the logs", 600)
         return account
 
     def stop(self) -> None:
@@ -124,6 +124,11 @@ class Triggerer:
         return sum(map(bool, self._lines())) == len(self._jobs) and (
             subject == PEER or tabs == len(self._jobs)
         )
+
+    def _is_past_the_backlog(self) -> bool:
+        before = sum(self._lines())
+        time.sleep(PRINT_SECONDS)
+        return sum(self._lines()) - before < 1.5 * len(self._jobs)
 
     def _lines(self) -> list[int]:
         """How many of its job's lines are in each task's log."""

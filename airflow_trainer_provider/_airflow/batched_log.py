@@ -1,56 +1,56 @@
-"""Hands the lines of all triggers to Airflow's logging together.
+"""Holds a job's output for a moment, so that the lines of all jobs reach Airflow's logging together.
 
-A triggerer's supervisor queries its database several times whenever it is woken, and any one line wakes it.
+A triggerer's supervisor queries its database several times whenever a line wakes it, and again for every 4 KB.
 """
 
 import asyncio
-import contextvars
-from collections.abc import Callable
-from functools import lru_cache, partial
+import math
 from typing import Any
+from weakref import WeakSet
 
 from airflow_trainer_provider._cluster.status_log import Log
 
-_HOLD_SECONDS = 1.0
-_MOST_LINES = 100  # Writing more at once would hold up the event loop.
+_RECORDS_A_SECOND = 20  # For all jobs together. Each record brings 300 bytes of its own.
+_LONGEST_HOLD = 15.0
+_MOST_HELD = 8192  # Characters.
+
+_printing: WeakSet["BatchedLog"] = WeakSet()
 
 
 class BatchedLog:
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._context = contextvars.copy_context()  # It tells Airflow whose log a line belongs in.
-        self._batch = _batch_of(asyncio.get_running_loop())
+        self._lines: list[str] = []
+        self._size = 0
+        self._timer: asyncio.TimerHandle | None = None
 
     def info(self, message: str, /, *args: Any) -> None:
-        self._batch.add(partial(self._context.run, self._log.info, message, *args))
+        self.flush()
+        self._log.info(message, *args)
 
     def warning(self, message: str, /, *args: Any) -> None:
         self.flush()
         self._log.warning(message, *args)
 
-    def flush(self) -> None:
-        self._batch.flush()
-
-
-class _Batch:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._writes: list[Callable[[], object]] = []
-        self._timer: asyncio.TimerHandle | None = None
-
-    def add(self, write: Callable[[], object]) -> None:
-        self._writes.append(write)
-        if len(self._writes) >= _MOST_LINES:
+    def hold(self, line: str) -> None:
+        self._lines.append(line)
+        self._size += len(line) + 1
+        if self._size >= _MOST_HELD:
             self.flush()
         elif not self._timer:
-            self._timer = self._loop.call_later(_HOLD_SECONDS, self.flush)
+            _printing.add(self)
+            loop, seconds = asyncio.get_running_loop(), min(len(_printing) / _RECORDS_A_SECOND, _LONGEST_HOLD)
+            # On a whole second, as for every other job.
+            self._timer = loop.call_at(math.floor(loop.time() + max(seconds, 1)), self.flush)
 
     def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
-        writes, self._writes, self._timer = self._writes, [], None
-        for write in writes:
-            write()
+        lines, self._lines, self._size, self._timer = self._lines, [], 0, None
+        is_crowded = len(_printing) > _RECORDS_A_SECOND
+        for record in ["\n".join(lines)] if lines and is_crowded else lines:
+            self._log.info("%s", record)
 
-
-_batch_of = lru_cache(maxsize=1)(_Batch)
+    def close(self) -> None:
+        self.flush()
+        _printing.discard(self)

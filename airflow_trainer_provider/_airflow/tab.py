@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -175,7 +176,8 @@ class TabWriter:
                 is_due = time.monotonic() - self._written_at >= _progress_seconds()
                 if self._is_news or (self._changed and is_due):
                     await self._try_writing(is_last=False)
-            self._next_look = time.monotonic() + _WRITE_SECONDS
+            # On a whole second, when the jobs' lines wake the supervisor anyway.
+            self._next_look = math.floor(time.monotonic() + _WRITE_SECONDS)
         self._writer = None
 
     def _look_at_pods(self) -> None:

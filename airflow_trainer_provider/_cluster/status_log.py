@@ -1,7 +1,7 @@
 """Says what a job is doing when that changes, and ever less often when it does not."""
 
 import time
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from airflow_trainer_provider._cluster.wait_types import Outcome
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
@@ -17,6 +17,15 @@ class Log(Protocol):
     def info(self, message: str, /, *args: Any) -> Any: ...
 
     def warning(self, message: str, /, *args: Any) -> Any: ...
+
+
+@runtime_checkable
+class HoldingLog(Protocol):
+    """A log that would rather take a job's output a little later, with more of it."""
+
+    def hold(self, line: str) -> None: ...
+
+    def flush(self) -> None: ...
 
 
 class Spectator(Protocol):
@@ -38,6 +47,7 @@ class Spectator(Protocol):
 class StatusLog:
     def __init__(self, log: Log) -> None:
         self._log = log
+        self._holder = log if isinstance(log, HoldingLog) else None
         self._said = ""
         self._position: int | None = None
         self._patience = REMINDER_SECONDS
@@ -84,8 +94,16 @@ class StatusLog:
         self._log.warning("%s", text)
 
     def job_output(self, line: str) -> None:
-        self._log.info("%s", line)
+        if self._holder:
+            self._holder.hold(line)
+        else:
+            self._log.info("%s", line)
         self._last_word = time.monotonic()
+
+    def flush(self) -> None:
+        """Call it before storing a place in the job's log, or a crash could lose lines that are still held."""
+        if self._holder:
+            self._holder.flush()
 
     def trouble(self, error: Exception | None) -> None:
         """Report that the cluster is out of sight, or back."""

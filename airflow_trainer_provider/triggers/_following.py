@@ -46,7 +46,7 @@ class Follower:
             async with self.backend.shared_observer() as observer:
                 outcome = await Waiter(observer, self.assignment, log, writer).wait()
         finally:
-            log.flush()
+            log.close()
         await asyncio.sleep(not_before - time.monotonic())
         return outcome
 

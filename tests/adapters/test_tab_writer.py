@@ -164,7 +164,7 @@ async def test_a_huge_error_keeps_its_start_and_its_end(supervisor):
 
 
 async def test_among_many_trainings_progress_waits_and_a_new_state_does_not(supervisor, monkeypatch):
-    monkeypatch.setattr(tab, "_WRITE_SECONDS", 0.2)
+    monkeypatch.setattr(tab, "_WRITE_SECONDS", 1)
     writers = [TabWriter(replace(CLAIM, task_id=f"t{index}")) for index in range(299)] + [TabWriter(CLAIM)]
     for writer in writers:
         train(writer, 1)
