@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import TakenOver
+from .errors import StepError, TakenOver
 from .files import make_shared_folder
 from .generations import Generation, follows, own_generation
 from .reporting import report_error, say
@@ -67,6 +67,18 @@ class Fence:
             shutil.rmtree(folder.rename(gate) if gate else folder)
 
     @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """For the first node. After a takeover anything may fail, as files have gone."""
+        try:
+            yield
+        except StepError:
+            raise
+        except Exception:
+            if self._is_gateless or (self.own / _GATE).exists():
+                raise
+            raise TakenOver(self.home) from None
+
+    @contextmanager
     def watched(self, check: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Ends this process and all that it started once a later job has come, or `check` raises TakenOver."""
         left, ending = threading.Event(), threading.Lock()
@@ -92,12 +104,8 @@ class Fence:
 
     @contextmanager
     def _gate(self) -> Iterator[Path | None]:
-        try:
+        with self.explaining():
             yield None if self._is_gateless else self.own / _GATE / uuid.uuid4().hex
-        except OSError:
-            if (self.own / _GATE).exists():
-                raise
-            raise TakenOver(self.home) from None
 
     def _jobs(self) -> list[Path]:
         return list(self.home.parent.glob(f".{self.home.name}.*.draft"))

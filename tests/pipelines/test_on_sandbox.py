@@ -94,7 +94,7 @@ def test_training_outlasts_a_preemption_and_a_drain_and_repeats_no_step(two_node
     assert 0 < result["resumed_from"] < steps
     assert (result["step"], result["world_size"]) == (steps, 2)
     assert list(losses(text)) == list(range(1, steps + 1))
-    assert text.count('{"airflow_trainer": 1, "step"') == steps
+    assert text.count('"grad_norm"') == steps
     assert losses(text)[1] == pytest.approx(losses(megatron.unbroken.log)[1], abs=1e-4)
 
 

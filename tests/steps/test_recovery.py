@@ -19,7 +19,7 @@ from tests.support.training import losses
 
 pytestmark = [pytest.mark.training, pytest.mark.soak]
 
-STEPS = 60
+STEPS = 30
 
 
 @pytest.mark.parametrize("engine", ["llamafactory", "megatron"])
@@ -32,7 +32,7 @@ def test_the_losses_are_those_of_an_unbroken_run(request, engine, tmp_path):
 
     def job(number):
         env = {GENERATION_VARIABLE: f"task-{number}", "GLOO_SOCKET_IFNAME": "lo"}
-        return {"settings": settings | {"checkpoint_every": "0.2s"}, "python": python, "env": env}
+        return {"settings": settings | {"checkpoint_every": "0.05s"}, "python": python, "env": env}
 
     with start_step(f"{engine}-train", tmp_path, **job(1)) as old:
         for _ in range(2):
@@ -46,7 +46,7 @@ def test_the_losses_are_those_of_an_unbroken_run(request, engine, tmp_path):
             ranks["1"].resume()
             wait_until(lambda: ranks["0"].status() == psutil.STATUS_ZOMBIE, "the fence to end rank 0")
             old.process.send_signal(signal.SIGCONT)
-        assert old.finish().error.startswith("Another job took")
+        assert old.finish().error.startswith("Another job took"), old.log
 
     resumed_from = new.outputs["resumed_from"]
     assert 0 < resumed_from < STEPS

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -128,8 +128,9 @@ class Worker(Step[Outputs], Generic[Recipe]):
             say(f"Step {self.last} has been reached already." if done else f"Training from step {run.step}.")
         if done:
             return {}
-        with closing(run.trackers):
+        with closing(run.trackers), run.checkpoints.fence.explaining() if is_leader() else nullcontext():
             if is_leader():
+                progress(run.step, self.last)  # From here on, a hang before the first step is noticed too.
                 run.trackers.open(self.report_to, workspace, recipe, self.origin.get("run", {}))
             self.train(workspace, run)
             if run.saved_step == self.last:

@@ -161,7 +161,7 @@ def test_by_the_clock_a_step_is_saved_if_any_rank_says_so(mindspeed, train):
     log = train(every="1h").log
     said = re.findall(r'"step": (\d)|"(saving)"|(Saved)', log)
     assert (
-        " ".join(word for word, _ in groupby(map("".join, said))) == "1 2 3 saving Saved 4 5 6 saving Saved"
+        " ".join(word for word, _ in groupby(map("".join, said))) == "0 1 2 3 saving Saved 4 5 6 saving Saved"
     )
 
 
