@@ -18,7 +18,7 @@ from pathlib import Path
 from .errors import StepError, TakenOver
 from .files import make_shared_folder
 from .generations import Generation, follows, own_generation
-from .reporting import report_error, say
+from .reporting import RESULT_VARIABLE, report_error, say
 from .room import passing_if_full
 
 _WATCH_SECONDS = 1
@@ -82,6 +82,9 @@ class Fence:
     def watched(self, check: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Ends this process and all that it started once a later job has come, or `check` raises TakenOver."""
         left, ending = threading.Event(), threading.Lock()
+        result = os.environ.get(
+            RESULT_VARIABLE, ""
+        )  # While a script runs, the variable names the script's file.
 
         def watch() -> None:
             try:
@@ -93,7 +96,7 @@ class Fence:
             except TakenOver as error:
                 with ending:
                     if not left.is_set():
-                        _abort(str(error))
+                        _abort(str(error), result)
 
         threading.Thread(target=watch, daemon=True).start()
         try:
@@ -123,8 +126,9 @@ def _shut(job: Path) -> None:
     shutil.rmtree(job, ignore_errors=True)
 
 
-def _abort(message: str) -> None:
+def _abort(message: str, result: str) -> None:
     """At once: ranks that wait for lost peers would hold their accelerators, and have nothing to save."""
+    os.environ[RESULT_VARIABLE] = result
     with suppress(OSError):  # Nothing may read the log any more.
         report_error(message, bad_input=False)
         say(f"error: {message}")
