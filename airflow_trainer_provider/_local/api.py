@@ -125,7 +125,13 @@ class LocalApi:
             await self._change(delete)
 
     async def evict(self, namespace: str, pod: str, *, uid: str, grace_seconds: int) -> None:
-        raise NotServedError("The local backend restarts no job in place.")
+        """Its job fails, as nothing restarts in place here. A pod that hangs need not sit out its grace period."""
+
+        def evict() -> None:
+            if not is_finished(obj := self._store.require(PODS, namespace, pod, {"uid": uid})):
+                self._store.put(supervision.terminating(obj, within=grace_seconds))
+
+        await self._change(evict)
 
     async def log(
         self,

@@ -5,6 +5,7 @@ A supervisor holds the lock on its charter, a file with its job and runtime, for
 
 import fcntl
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -99,12 +100,14 @@ def with_condition(job: Object, kind: str, reason: str, message: str, *, holds: 
     return job | {"status": job.get("status", {}) | {"conditions": [*others, new]}}
 
 
-def terminating(pod: Object) -> Object:
-    """The pod, marked for its supervisor to stop."""
-    grace = grace_period(pod)
+def terminating(pod: Object, within: int | None = None) -> Object:
+    """The pod, marked for its supervisor to stop. A later call can only shorten its grace."""
+    grace = grace_period(pod) if within is None else within
+    if dig(pod, "metadata", "deletionGracePeriodSeconds", default=math.inf) <= grace:
+        return pod
     deadline = (datetime.now(UTC) + timedelta(seconds=grace)).strftime("%Y-%m-%dT%H:%M:%SZ")
     return pod | {
-        "metadata": {"deletionTimestamp": deadline, "deletionGracePeriodSeconds": grace} | pod["metadata"]
+        "metadata": pod["metadata"] | {"deletionTimestamp": deadline, "deletionGracePeriodSeconds": grace}
     }
 
 

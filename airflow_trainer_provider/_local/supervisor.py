@@ -28,6 +28,7 @@ Verdict = tuple[str, str, str]  # A condition's type, reason and message.
 class _Run:
     pod: Object  # As last read.
     runner: PodRunner
+    task: asyncio.Task[Object]
 
     @property
     def was_stopped(self) -> bool:
@@ -88,13 +89,24 @@ class Supervisor:
             runs = [run for group in started.values() for run in group]
             for run in runs:
                 self._change(run.pod, lambda pod: pod if is_finished(pod) else terminating(pod))
-                run.runner.stop()
+            await self._stop(runs)
         if verdict is None:  # Otherwise they stay, for their logs.
             with self._store.changing():
                 for run in runs:
                     self._store.remove(run.pod)
                     self._store.remove_dependents(run.pod)
         return verdict
+
+    async def _stop(self, runs: list[_Run]) -> None:
+        """An eviction may shorten a pod's grace period while it is stopping."""
+        told: dict[str, float | None] = {}
+        while runs := [run for run in runs if not run.task.done()]:
+            for run in runs:
+                grace = dig(self._store.latest(run.pod), "metadata", "deletionGracePeriodSeconds")
+                if told.get(name := name_of(run.pod), -1) != grace:
+                    run.runner.stop(grace)
+                    told[name] = grace
+            await asyncio.wait([run.task for run in runs], timeout=_POLL_SECONDS)
 
     async def _drive(self, started: dict[str, list[_Run]], tasks: asyncio.TaskGroup) -> Verdict | None:
         groups = plan(self._job, self._runtime)
@@ -124,10 +136,8 @@ class Supervisor:
     def _start(self, group: Group, tasks: asyncio.TaskGroup) -> list[_Run]:
         with self._store.changing():
             pods = [self._store.put(self._store.new(PODS, self._namespace, pod)) for pod in group.pods]
-        runs = [_Run(pod, PodRunner(self, pod, self._store.pod_folder(pod))) for pod in pods]
-        for run in runs:
-            tasks.create_task(run.runner.run())
-        return runs
+        runners = [(pod, PodRunner(self, pod, self._store.pod_folder(pod))) for pod in pods]
+        return [_Run(pod, runner, tasks.create_task(runner.run())) for pod, runner in runners]
 
     def _announce(self, kind: str, reason: str, message: str, *, holds: bool = True) -> None:
         self._change(self._job, lambda job: with_condition(job, kind, reason, message, holds=holds))

@@ -185,6 +185,24 @@ def test_a_deleted_pod_that_exits_zero_fails_the_job(api):
     assert reached(api, "Failed")["reason"] == "FailedJobs"
 
 
+@pytest.mark.parametrize("job_is_deleted", [False, True])
+def test_an_eviction_ends_a_frozen_pod_before_its_grace_period(api, job_is_deleted):
+    patient = replicated_job("node", "trainer", claim="data")
+    patient["template"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 3600
+    submit(api, patient, trainer={"command": SLEEPER})
+    (process := sleeper(api)).suspend()
+    [pod] = pods(api)
+    if job_is_deleted:
+        run(api.delete(TRAINJOBS, NS, "job"))
+        wait_until(lambda: "deletionTimestamp" in pods(api)[0]["metadata"], "the pod to be told")
+
+    with pytest.raises(ConflictError):
+        run(api.evict(NS, name_of(pod), uid="another", grace_seconds=1))
+    run(api.evict(NS, name_of(pod), uid=pod["metadata"]["uid"], grace_seconds=1))
+
+    wait_until(lambda: is_gone(process), "the process to be killed")
+
+
 def test_a_killed_supervisor_fails_its_job_and_leaves_no_process(api):
     submit(api, trainer={"command": SLEEPER})
     process = sleeper(api)
