@@ -276,6 +276,7 @@ class Waiter:
         if not (self._recorder and self._history):
             return None
         if log := self._supervisor.log:
+            self._status_log.flush()  # A stored cursor must not be ahead of the task's log.
             self._history = replace(self._history, cursors=log.cursors, pace=log.pace)
         return await self._recorder.save(self._history, now=now)
 
