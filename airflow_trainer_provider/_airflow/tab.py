@@ -38,12 +38,14 @@ from airflow_trainer_provider._objects import Object, dig
 _WRITE_SECONDS = 15.0
 _PROGRESS_WRITES_A_SECOND = 2.0  # For all jobs together.
 _MOST_PROGRESS_SECONDS = 120.0  # The page takes 5 minutes without progress for a quiet job.
+_WARM_UP_SECONDS = 60.0
 _CLOSE_SECONDS = 20.0
 _CANCEL_SECONDS = 2.0
 _MAX_MANIFEST = 32_000
 _MAX_BACKLOG = 20_000
 
 _closing: set[asyncio.Task[None]] = set()
+_first_request: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
 _training: WeakSet["TabWriter"] = WeakSet()
 
 log = logging.getLogger(__name__)
@@ -95,6 +97,17 @@ class TabWriter:
         with self._harmless():
             named = {"kind": job["kind"], **{key: job["metadata"][key] for key in ("namespace", "name")}}
             self._xcom.put(MANIFEST_XCOM, {"format": FORMAT, "job": named, "yaml": _manifest_text(job)})
+
+    async def warm_up(self) -> None:
+        """A triggerer's supervisor takes seconds over its first request, and reads no log line meanwhile.
+
+        Logging would then block the event loop, so one writer makes that request and all wait for it.
+        """
+        if self._active:
+            loop = asyncio.get_running_loop()
+            if loop not in _first_request:
+                _first_request[loop] = asyncio.create_task(self._try_reading())
+            await asyncio.wait([_first_request[loop]], timeout=_WARM_UP_SECONDS)
 
     def saw(
         self, state: JobState, history: JobHistory, snapshot: Snapshot | None, position: int | None
@@ -187,6 +200,10 @@ class TabWriter:
             if make and (pods := make()) != self._shown_pods:
                 self._shown_pods = pods
                 self._note(lambda view: view.status.update(pods))
+
+    async def _try_reading(self) -> None:
+        with self._harmless():
+            await ask(self._xcom.get, MANIFEST_XCOM)
 
     async def _try_writing(self, *, is_last: bool) -> None:
         with self._harmless():

@@ -41,6 +41,8 @@ class Follower:
     async def wait(self, *, is_handed_over: bool) -> Outcome:
         not_before = time.monotonic() + (HANDOVER_SECONDS if is_handed_over else 0)
         writer = TabWriter(claim) if (claim := self.assignment.claim) else None
+        if writer:
+            await writer.warm_up()
         log = BatchedLog(self._log)
         try:
             async with self.backend.shared_observer() as observer:

@@ -190,3 +190,13 @@ async def test_pods_are_listed_as_last_seen_and_written_only_when_their_rows_cha
     writer.saw(RUNNING, JobHistory(), gather(trainjob(), [pod(0, exited(0, at=9))]), None)
     await writer.close(SUCCESS)
     assert [row["phase"] for row in supervisor.view["status"]["pods"]] == ["Succeeded"]
+
+
+async def test_all_wait_for_the_supervisors_first_answer_even_if_it_is_a_failure(supervisor):
+    supervisor.awake.clear()
+    supervisor.faults = 2
+    warming = [asyncio.create_task(TabWriter(CLAIM).warm_up()) for _ in range(3)]
+    done, _ = await asyncio.wait(warming, timeout=0.05)
+    supervisor.awake.set()
+    await asyncio.gather(*warming)
+    assert (done, supervisor.faults) == (set(), 1)
