@@ -28,6 +28,7 @@ JOBS = 300
 PEER = "KubernetesPodOperator"
 # Ours has to span five minutes, for its writes. It goes last, when the logs and the curves are longest.
 WINDOW_SECONDS = {PEER: 20, FIRST_RELEASE: 45, "today": 300}
+CATCH_UP_SECONDS, LAG_SECONDS = 30, 20
 WRITES = {"create", "update", "patch", "delete"}
 _ROWS = {
     "Percent of a core": "cpu_percent",
@@ -91,7 +92,7 @@ class Triggerer:
         wait_until(
             lambda: time.sleep(1) or self._has_taken_on(subject), f"{subject} to take the jobs on", 600
         )
-        wait_until(self._is_past_the_backlog, f"{subject} to catch up with the logs", 600)
+        self._catch_up()
         return account
 
     def stop(self) -> None:
@@ -125,10 +126,11 @@ class Triggerer:
             subject == PEER or tabs == len(self._jobs)
         )
 
-    def _is_past_the_backlog(self) -> bool:
-        before = sum(self._lines())
-        time.sleep(PRINT_SECONDS)
-        return sum(self._lines()) - before < 1.5 * len(self._jobs)
+    def _catch_up(self) -> None:
+        """Let it relay what was printed before it came. A subject that fills a core never does."""
+        give_up_at = time.time() + CATCH_UP_SECONDS
+        while time.time() < give_up_at and sum(self._lines()) < self._stage.printed(self._jobs, LAG_SECONDS):
+            time.sleep(1)
 
     def _lines(self) -> list[int]:
         """How many of its job's lines are in each task's log."""

@@ -67,9 +67,15 @@ class Stage:
     def printing(self, count: int) -> list[Object]:
         return self._running("TrainJob", count, "open", _PRINTING)
 
+    def printed(self, jobs: list[Object], seconds_ago: float) -> float:
+        """About how many lines these jobs had printed by then."""
+        starts = [(self._gates / f"{name_of(job)}.up").stat().st_mtime for job in jobs]
+        return sum(time.time() - seconds_ago - start for start in starts) / PRINT_SECONDS
+
     def close(self) -> None:
-        for job in (job for kind in self._queued for job in self.namespace.list(kind)):
-            self.namespace.delete(job["kind"], name_of(job))
+        for kind in self._queued:
+            for job in self.namespace.list(kind):
+                self.namespace.delete(kind, name_of(job))
         self.namespace.close()
 
     def end(self, job: Object) -> float:
