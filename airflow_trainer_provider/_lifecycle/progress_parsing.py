@@ -27,6 +27,7 @@ class Reader:
     def __init__(self, *, midway: bool = False) -> None:
         self._trainer, self._bars = TrainerLog(midway=midway), NamedBars()
         self._places: dict[tuple[str, str], float] = {}
+        self._place: tuple[float, str] | None = None  # Of the last advance.
         self._validation_loss: float | None = 0
         self._since_bar = ""  # "bar" after a nameless bar, and "blank" once that has been wiped.
 
@@ -40,8 +41,10 @@ class Reader:
         if not (reading := self._parse(text)):
             return None
         if reading.at is not None:
-            key = reading.source, reading.unit
-            reading.advanced |= reading.at != self._places.get(key, 0)
+            # Two sources may tell of one step, with a save announced in between.
+            key, place = (reading.source, reading.unit), (reading.at, reading.unit)
+            if reading.at != self._places.get(key, 0) and place != self._place:
+                reading.advanced, self._place = True, place
             self._places[key] = reading.at
         if reading.source == "NeMo":  # It repeats its last validation loss on every line.
             last, self._validation_loss = self._validation_loss, reading.metrics.get("validation_loss", 0)

@@ -71,6 +71,7 @@ def through_containerd(log, limit):
         ("trl-*", "Hugging Face", range(2, 13, 2), [6, 12], 12),
         ("lightning-*", "Lightning", range(1, 21), [10, 20], 20),
         ("torchtune-*", "torchtune", range(1, 13), [], 12),
+        ("megatron-*", "Megatron", range(2, 9, 2), [], 8),
         ("deepspeed-*", "DeepSpeed", range(2, 13, 2), [], None),
     ],
 )
@@ -210,6 +211,11 @@ def test_megatron_tells_nan_from_an_overflow_and_shows_no_old_loss_for_either(li
     training = progress(megatron(1, "2.5E+00") + line)
     assert (training.at, training.metrics.get("loss", "nothing"), training.not_finite) == (2, shown, counted)
     assert readings(line)[0].not_finite == (shown is None)
+
+
+def test_a_step_that_two_sources_report_is_one_advance():
+    ours = '{"airflow_trainer": 1, "step": 2}\n'
+    assert steps(ours + megatron(2, "2.5E+00") + megatron(4, "2.5E+00")) == [2, 4]
 
 
 def test_the_nan_that_transformers_prints_as_zero_is_counted_marked_and_stored():
