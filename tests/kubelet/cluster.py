@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 
 from airflow_trainer_provider._local import conda
 from airflow_trainer_provider._objects import dig
-from airflow_trainer_provider._sandbox import components, objects
+from airflow_trainer_provider._sandbox import components, control_plane, objects
 from airflow_trainer_provider._sandbox import programs as sandbox_programs
 from airflow_trainer_provider._sandbox.sandbox import Sandbox
 from tests.kubelet import dns, nodes, programs
@@ -14,6 +14,8 @@ from tests.support.sandbox import Namespace, condition, wait_until
 FOLDER_VARIABLE = "AIRFLOW_TRAINER_KUBELETS"
 # Kubelets sign their own certificates, and new nodes are tainted until they are ready.
 _SANDBOX_ONLY = ("--kubelet-certificate-authority=", "--disable-admission-plugins=", "--controllers=")
+# Until a silent node counts as lost. On a busy machine a healthy one may miss many heartbeats.
+_PATIENCE, _IMPATIENCE = "5m", "15s"
 
 
 class Cluster(Sandbox):
@@ -22,6 +24,7 @@ class Cluster(Sandbox):
     def __init__(self, folder):
         super().__init__(folder / "control-plane")
         self.inside = Confinement(folder)
+        self._patience = _PATIENCE
 
     def volume_path(self, namespace, claim):
         return self.inside.folder / "volumes" / namespace / claim
@@ -30,10 +33,41 @@ class Cluster(Sandbox):
         """Where a node's file under /var/lib or /var/log is."""
         return self.inside.folder / node / path.removeprefix("/var/")
 
+    def is_ready(self, node):
+        found = self.admin().get("Node", "", node.name)
+        return bool(condition(found, "Ready")) and not dig(found, "spec", "taints")
+
+    @contextmanager
+    def spare_nodes(self):
+        """They join within some seconds, and are removed at the end with whatever pods they have."""
+        try:
+            for node in nodes.SPARES:
+                nodes.boot(self.inside, node)
+            yield nodes.SPARES
+        finally:
+            admin = self.admin()
+            for node in nodes.SPARES:
+                nodes.kill(self.inside, node)
+                admin.delete("Node", "", node.name)
+
+    @contextmanager
+    def noticing_lost_nodes(self):
+        """Meanwhile the node controller is quick to give a node up."""
+        self._restart_controllers(_IMPATIENCE)
+        try:
+            yield
+        finally:
+            self._restart_controllers(_PATIENCE)
+
+    def _restart_controllers(self, patience):
+        self._patience = patience
+        self.daemon("kube-controller-manager").stop(grace=10)
+        self._launch("kube-controller-manager", control_plane.controller_manager(self.paths))
+
     def _launch(self, name, argv, **options):
         argv = [word for word in argv if not word.startswith(_SANDBOX_ONLY)]
         if name == "kube-controller-manager":
-            argv += [f"--root-ca-file={self.paths.ca}", "--node-monitor-grace-period=5m"]
+            argv += [f"--root-ca-file={self.paths.ca}", f"--node-monitor-grace-period={self._patience}"]
         super()._launch(name, argv, **options)
 
 

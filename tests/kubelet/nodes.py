@@ -1,4 +1,4 @@
-"""Two nodes on one bridge, each with its own kubelet and containerd."""
+"""Nodes on one bridge, each with its own kubelet and containerd."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from airflow_trainer_provider._local.daemons import Daemon
 from tests.kubelet import images, programs
 from tests.kubelet.confinement import script
+from tests.support.sandbox import wait_until
 
 GATEWAY = "10.88.0.1"
 DOMAIN = "cluster.local"
@@ -25,6 +26,7 @@ class Node:
 
 
 NODES = (Node("node-a", "10.88.1"), Node("node-b", "10.88.2"))
+SPARES = (Node("node-c", "10.88.3"), Node("node-d", "10.88.4"))  # Only while a test needs them.
 
 
 class Files:
@@ -48,20 +50,43 @@ def start(inside, files, paths):
 
     inside.run("ip", "link", "add", "pods", "address", "02:00:0a:58:00:01", "type", "bridge")
     inside.run("ip", "link", "set", "pods", "up")
-    for address in (GATEWAY, *(node.address for node in NODES)):
+    for address in (GATEWAY, *(node.address for node in NODES + SPARES)):
         inside.run("ip", "address", "add", f"{address}/16", "dev", "pods")
 
-    daemons = []
-    for node in NODES:
+    for node in NODES + SPARES:
         home = inside.make_folder(node.name)
         (home / "cni").mkdir()
         (home / "cni" / "pods.conflist").write_text(json.dumps(_network(node)))
         (folder / f"{node.name}.toml").write_text(_containerd(folder, home))
         (folder / f"{node.name}.json").write_text(json.dumps(_kubelet(folder, node)))
-        apart = ["unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "catatonit", "--"]
-        daemons.append(Daemon(folder / "logs", node.name))
-        daemons[-1].start(inside.command(*apart, *script("node.sh"), node.name, node.address))
-    return daemons
+    return [boot(inside, node) for node in NODES]
+
+
+def boot(inside, node):
+    """A node that was killed comes back with its disk, as after a power cut."""
+    apart = ["unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "catatonit", "--"]
+    daemon = _daemon(inside, node)
+    daemon.start(inside.command(*apart, *script("node.sh"), node.name, node.address))
+    return daemon
+
+
+def kill(inside, node):
+    """The kernel ends its kubelet and its containers at once when its pid 1 dies, so nothing is reported."""
+    daemon = _daemon(inside, node)
+    if nsenter := daemon.process():
+        [unshare] = nsenter.children()
+        [init] = unshare.children()
+        init.kill()
+        wait_until(lambda: not daemon.process(), f"{node.name} to die")
+
+
+def kubelet_of(inside, node):
+    [kubelet] = [each for each in _daemon(inside, node).process().children(True) if each.name() == "kubelet"]
+    return kubelet
+
+
+def _daemon(inside, node):
+    return Daemon(inside.folder / "logs", node.name)
 
 
 def _container(inside, mounts):
@@ -109,6 +134,7 @@ def _kubelet(folder, node):
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
         "address": node.address,
         "healthzPort": 0,
+        "nodeLeaseDurationSeconds": 12,  # A heartbeat every 3 seconds.
         "authentication": {"x509": {"clientCAFile": str(folder / "ca.crt")}, "webhook": {"enabled": False}},
         "authorization": {"mode": "AlwaysAllow"},
         "clusterDNS": [GATEWAY],
