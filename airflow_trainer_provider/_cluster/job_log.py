@@ -205,6 +205,6 @@ class JobLog:
         return source.rank is None and bool(self._ranks)
 
     def _listened(self) -> list[LogSource]:
-        return [
-            s for s in self._sources if s.running and s.rank is not None and self._newest[s.rank] == s.uid
-        ]
+        """The logs that have to be read to tell a stall. The node that hangs may well be unable to serve its own."""
+        ranked_ones = (s for s in self._sources if s.rank is not None and self._newest[s.rank] == s.uid)
+        return [s for s in ranked_ones if s.running and not (s.rank and self._pace.first_rank_tells)]

@@ -22,13 +22,15 @@ class Cluster:
     def __init__(self):
         self.time, self.skew = T0, 0
         self.logs, self.following = defaultdict(list), []
-        self.fault, self.silent = None, False
+        self.fault, self.silent, self.unreachable = None, False, ()
         self.shown, self.wakes, self.opened = [], [], []
 
     def now(self):
         return self.time
 
     async def log(self, namespace, pod, container, *, follow=False, since=None, tail=None):
+        if pod in self.unreachable:
+            raise UnavailableError(pod)
         if isinstance(self.fault, Exception):
             raise self.fault
         if self.fault:
@@ -153,6 +155,15 @@ async def test_a_log_that_cannot_be_read_is_no_stall(cluster, fault):
     for _ in range(3):
         cluster.time += 600
         assert not await cluster.is_stalled(log)
+
+
+@pytest.mark.parametrize("speaker", ["a0", "a1"])
+async def test_only_the_log_that_has_the_progress_must_be_readable(cluster, speaker):
+    log = await cluster.open(["a0", "a1"], "all")
+    await cluster.train(range(1, 6), pod=speaker)
+    cluster.unreachable = ["a1"]
+    cluster.time += 60
+    assert await cluster.is_stalled(log) is (speaker == "a0")
 
 
 async def test_a_connection_that_died_in_silence_is_no_stall(cluster):
