@@ -190,6 +190,12 @@ def test_totals_come_from_other_lines():
     assert (training.fraction, training.metrics) == (0.5, {"loss": -0.25, "critic/score/mean": 0.5})
 
 
+def test_swift_gives_its_steps_in_every_line_and_in_its_summary():
+    line = "{{'{}': 1.5, 'epoch': 0.5, 'global_step/max_steps': '{}/12', 'memory(GiB)': 4.2}}\n".format
+    training = progress(bar("Train: ", 5, 12) + "\n" + line("loss", 5) + line("train_runtime", 12))
+    assert (training.source, places(training), training.fraction) == ("ms-swift", [5], 1)
+
+
 def megatron(step, loss="", norm="1.0", skipped=0, nan=0):
     return (
         f" iteration {step:8}/     100 | learning rate: 1.0E-05 |{loss and f' lm loss: {loss} |'} loss scale: 1.0 |"
