@@ -17,7 +17,7 @@ def later(default: T) -> T:
 
 def dump(value: Any) -> dict[str, Any]:
     return {
-        each.name: dump(held) if is_dataclass(held) else held
+        each.name: dump(held) if is_dataclass(held) else list(held) if isinstance(held, tuple) else held
         for each in fields(value)
         for held in [getattr(value, each.name)]
         if not (each.metadata.get("later") and held == each.default)

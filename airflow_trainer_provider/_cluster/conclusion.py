@@ -62,7 +62,9 @@ def outcome_of(
     ledger, run = history.ledger, history.run_seconds(now)
     fails_for_good = error and not replaceable
     ledger = ledger.cut(run) if replaceable else ledger
-    sequel = Sequel(isinstance(remedy, Restart), history.avoided, ledger.step, history.fruitless)
+    sequel = Sequel(
+        isinstance(remedy, Restart), history.avoided, ledger.step, history.fruitless, history.faults
+    )
     return Outcome(
         job=assignment.job,
         phase=str(state.phase),

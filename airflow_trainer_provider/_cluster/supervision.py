@@ -45,7 +45,7 @@ class Supervisor:
         """At a job that its objects say to wait for. If a crash ends the wait, its postmortem comes too."""
         if ended := await self._after_crash(judgement, snapshot):
             return ended
-        if any(
+        if self._evicted and any(
             uid_of(pod) in self._evicted and not is_deleting(pod) and holds_resources(pod)
             for pod in snapshot.pods
         ):

@@ -47,6 +47,7 @@ class Sequel:
     avoided: tuple[str, ...] = ()
     step: float | None = None
     fruitless: int = 0
+    faults: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

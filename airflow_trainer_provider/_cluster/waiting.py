@@ -44,6 +44,7 @@ _REREAD_SECONDS = 15.0  # While the watches cannot be relied on.
 _LAG_SECONDS = 1.0  # For them to show what we have just done.
 _ADMISSION_SECONDS = 2.0  # Kueue has admitted a job by then, if it has room for it.
 _STRAGGLER_SECONDS = 60.0
+_FAULTS_KEPT, _FAULT_LENGTH = 10, 400  # They go into an annotation.
 _DENIED_SECONDS = 600.0  # A restarting API server denies everything, but only for a moment.
 
 
@@ -309,10 +310,16 @@ class Waiter:
         if isinstance(cure, Restart):
             renewed = await self._supervisor.restart(judgement.state, cure, snapshot)
             count = f"Restart {outcome.restarts} of at most {assignment.limits.max_restarts}."
-            how = "The job gets new pods, and keeps its admission." if renewed else "A new job takes this one's place."
+            how = (
+                "The job gets new pods, and keeps its admission."
+                if renewed
+                else "A new job takes this one's place."
+            )
             self._status_log.warn(f"{count} {how}\n{outcome.error}")
             if renewed:
-                self._history, self._ending = renewed, None
+                headline = str(outcome.error).partition("\n")[0][:_FAULT_LENGTH]
+                faults = *renewed.faults[1 - _FAULTS_KEPT :], f"Restart {outcome.restarts}: {headline}"
+                self._history, self._ending = replace(renewed, faults=faults), None
                 await self._save(now=True)
                 return _LAG_SECONDS
         elif outcome.error:

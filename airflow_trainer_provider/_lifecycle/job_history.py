@@ -74,6 +74,7 @@ class JobHistory:
     renewed: tuple[
         int, ...
     ] = ()  # The generations that its JobSet restarted for a fault, and not for a drain.
+    faults: tuple[str, ...] = ()  # Why this job was restarted, the last few times.
     avoided: tuple[str, ...] = ()  # The nodes that have failed it.
     moves: int = 0  # From one of its queues to the next.
     moved_at: float = 0.0

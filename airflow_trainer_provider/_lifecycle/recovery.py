@@ -88,7 +88,9 @@ def _bounds(
         # A node that has only lost touch with the API server trains on, and the other ranks show it.
         since = max(history.blocked_since, pulse.furthest_at or 0)
         patience = max(LOST_NODE_GRACE, pulse.allowance if since > history.blocked_since else 0)
-        yield Bound(since + patience, GiveUp(Reason.NODE_LOST, state.message, retryable=True))
+        nodes = ", ".join(state.lost_nodes)
+        message = f"{state.title} has lost node {nodes}. Bring it back, or take it out of the cluster."
+        yield Bound(since + patience, GiveUp(Reason.NODE_LOST, message, retryable=True))
 
 
 def remedy(

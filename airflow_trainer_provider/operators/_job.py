@@ -26,31 +26,27 @@ from airflow_trainer_provider._airflow.secrets import secrets_in
 from airflow_trainer_provider._airflow.session import Interrupted, Session, namespace_for
 from airflow_trainer_provider._airflow.settings import api_patience, defer_after, deferrable_by_default
 from airflow_trainer_provider._airflow.supervisor import ask
-from airflow_trainer_provider._airflow.tab import TabWriter
 from airflow_trainer_provider._airflow.tasks import ENDED, HANDOVER_SECONDS, claim_for, task_state
 from airflow_trainer_provider._cluster.api import Api, QuotaFullError
 from airflow_trainer_provider._cluster.jobs import JobRef, read_job
-from airflow_trainer_provider._cluster.observer import Observer
 from airflow_trainer_provider._cluster.ownership import Claim
-from airflow_trainer_provider._cluster.planning import JobPlan
-from airflow_trainer_provider._cluster.prerequisites import FILES_DELETED
 from airflow_trainer_provider._cluster.retries import retrying
-from airflow_trainer_provider._cluster.stopping import LostPods, claimed_by, delete_job, stop_attempt
-from airflow_trainer_provider._cluster.submission import submit
-from airflow_trainer_provider._cluster.wait_types import Assignment, Outcome
-from airflow_trainer_provider._cluster.waiting import Waiter
 from airflow_trainer_provider._lifecycle.kinds import KINDS
-from airflow_trainer_provider._lifecycle.policy import Limits
 from airflow_trainer_provider._lifecycle.state import Reason
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider.exceptions import InvalidInputError, JobFailedError
 from airflow_trainer_provider.operators._links import LINKS
 from airflow_trainer_provider.operators._order import order_of
 from airflow_trainer_provider.operators._templating import TextSafeTemplates
-from airflow_trainer_provider.triggers import _JobTrigger
 
+# Parsing a DAG needs none of the code that submits and waits, so the methods import that.
 if TYPE_CHECKING:
     from airflow.sdk import Context
+
+    from airflow_trainer_provider._airflow.tab import TabWriter
+    from airflow_trainer_provider._cluster.planning import JobPlan
+    from airflow_trainer_provider._cluster.stopping import LostPods
+    from airflow_trainer_provider._cluster.wait_types import Assignment, Outcome
 
 JOB_XCOM = "job"
 Cleanup = Literal["on_success", "always", "never"]
@@ -139,7 +135,7 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         """The job's kind, and the namespace that its manifest names."""
         raise NotImplementedError
 
-    async def _plan(self, api: Api, namespace: str) -> JobPlan:
+    async def _plan(self, api: Api, namespace: str) -> "JobPlan":
         raise NotImplementedError
 
     async def _look_back(self, api: Api, namespace: str, claim: Claim) -> None:
@@ -160,7 +156,14 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         return self._run(context, defer=self.deferrable)
 
     def execute_complete(self, context: "Context", event: Object) -> Object:
-        return self._run(context, defer=True, outcome=Outcome.from_dict(event))
+        from airflow_trainer_provider._cluster.wait_types import Outcome
+
+        outcome = Outcome.from_dict(event)
+        if outcome.replaceable:
+            # A triggerer writes over a task's log file each time that the task is deferred to it.
+            for fault in (*outcome.sequel.faults, outcome.error):
+                self.log.warning("%s", fault)
+        return self._run(context, defer=True, outcome=outcome)
 
     def resume_execution(
         self, next_method: str, next_kwargs: dict[str, Any] | None, context: "Context"
@@ -187,14 +190,18 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         if self._session:
             self._session.interrupt()
 
-    def _run(self, context: "Context", *, defer: bool, outcome: Outcome | None = None) -> Object:
+    def _run(self, context: "Context", *, defer: bool, outcome: "Outcome | None" = None) -> Object:
         """Run one job after another until one ends for good. A trigger has brought the first `outcome`, if any."""
         outcome = outcome or self._run_job(context, defer=defer)
         while replacing := self._to_replace(outcome):
             outcome = self._run_job(context, defer=defer, replacing=replacing)
         return self._finish(context, outcome) if self.wait else outcome.result()
 
-    def _run_job(self, context: "Context", *, defer: bool, replacing: Outcome | None = None) -> Outcome:
+    def _run_job(self, context: "Context", *, defer: bool, replacing: "Outcome | None" = None) -> "Outcome":
+        from airflow_trainer_provider._airflow.tab import TabWriter
+        from airflow_trainer_provider._cluster.submission import submit
+        from airflow_trainer_provider._cluster.wait_types import Outcome
+
         with spending_no_retries(), Session(self._backend()) as self._session:
             session = self._session
             if self._killed:
@@ -238,6 +245,8 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         return outcome
 
     async def _stop(self, api: Api, kind: str, wanted_namespace: str | None, claim: Claim) -> None:
+        from airflow_trainer_provider._cluster.stopping import stop_attempt
+
         namespace = await namespace_for(api, wanted_namespace)
         for job in await retrying(partial(stop_attempt, api, kind, namespace, claim), api_patience()):
             self.log.info("Deleted %s, as its task has ended.", job)
@@ -259,7 +268,7 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         """All that decides what the job does."""
         return {name: getattr(self, name) for name in self.template_fields}
 
-    def _lost_pods(self) -> LostPods | None:
+    def _lost_pods(self) -> "LostPods | None":
         if self.force_delete_lost_pods:
             return "delete"
         return "leave" if self._is_fenced() else "wait" if self.max_restarts else None
@@ -267,7 +276,10 @@ class JobOperator(TextSafeTemplates, BaseOperator):
     def _backend(self) -> Backend:
         return Backend.choose(self.backend, self.kubernetes_conn_id)
 
-    def _assignment(self, job: Object) -> Assignment:
+    def _assignment(self, job: Object) -> "Assignment":
+        from airflow_trainer_provider._cluster.wait_types import Assignment
+        from airflow_trainer_provider._lifecycle.policy import Limits
+
         claim = Claim.of(job)  # As stored, since a try that starts over keeps its deadline.
         limits = Limits(
             queue_timeout=self.queue_timeout,
@@ -284,7 +296,9 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         ranks: list[int] | Literal["all"] = "all" if isinstance(self.log_ranks, str) else list(self.log_ranks)
         return Assignment(JobRef.to(job), limits, claim=claim, log_ranks=ranks)
 
-    def _defer(self, session: Session, assignment: Assignment, claim: Claim) -> NoReturn:
+    def _defer(self, session: Session, assignment: "Assignment", claim: Claim) -> NoReturn:
+        from airflow_trainer_provider.triggers import _JobTrigger
+
         # A task that was ended while it submitted gets no trigger, so nobody else would stop its job.
         if task_state(claim) in ENDED | {"restarting"}:
             raise Interrupted
@@ -299,16 +313,21 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         )
 
     async def _wait(
-        self, api: Api, assignment: Assignment, writer: TabWriter, seconds: float
-    ) -> Outcome | None:
+        self, api: Api, assignment: "Assignment", writer: "TabWriter", seconds: float
+    ) -> "Outcome | None":
+        from airflow_trainer_provider._cluster.observer import Observer
+        from airflow_trainer_provider._cluster.waiting import Waiter
+
         observer = Observer(api)
         try:
             return await Waiter(observer, assignment, self.log, writer).wait_for(seconds)
         finally:
             await observer.close()
 
-    def _to_replace(self, outcome: Outcome) -> Outcome | None:
+    def _to_replace(self, outcome: "Outcome") -> "Outcome | None":
         """What the next job inherits, if another is to take this one's place."""
+        from airflow_trainer_provider._cluster.prerequisites import FILES_DELETED
+
         if not outcome.replaceable:
             return None
         if outcome.reason != FILES_DELETED and not outcome.sequel.is_restart:
@@ -317,7 +336,10 @@ class JobOperator(TextSafeTemplates, BaseOperator):
             )
         return outcome
 
-    def _finish(self, context: "Context", outcome: Outcome) -> Object:
+    def _finish(self, context: "Context", outcome: "Outcome") -> Object:
+        from airflow_trainer_provider._airflow.tab import TabWriter
+        from airflow_trainer_provider._cluster.stopping import claimed_by, delete_job
+
         claim = claim_for(context)
 
         def clean_up(_: object = None) -> None:
