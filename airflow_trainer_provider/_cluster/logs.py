@@ -30,6 +30,7 @@ _SECOND_BYTES = len("2000-01-01T00:00:00")
 _DRAIN_SECONDS = 60.0
 _CHECK_SECONDS = 20.0
 _LATE_LINES = 30
+_REMOVED = "unable to retrieve container logs"
 
 
 class Listener(Protocol):
@@ -83,6 +84,9 @@ class LogRelay:
         self._late: set[str] = set()
         self._lost_after: dict[str, str] = {}
         self._unreadable: set[str] = set()
+        self._ended: set[str] = (
+            set()
+        )  # Followed to their end, so nothing is lost when the container is removed.
         self._skipped = 0
         self.forbidden = False
 
@@ -207,7 +211,10 @@ class LogRelay:
                 raise
         if since:
             self._note_rotation(key, source, since, b"")
-        if error and key not in self._unreadable:
+        if follow and not error and key in self._cursors:
+            self._ended.add(key)
+        removed = key in self._ended and (error or "").startswith(_REMOVED)
+        if error and not removed and key not in self._unreadable:
             self._unreadable.add(key)
             self._write(f"The node of {source.label} cannot serve its log: {error}")
         if not source.running:

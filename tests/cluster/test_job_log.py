@@ -23,6 +23,7 @@ class Cluster:
         self.time, self.skew = T0, 0
         self.logs, self.following = defaultdict(list), []
         self.fault, self.silent, self.unreachable = None, False, ()
+        self.ended = False
         self.shown, self.wakes, self.opened = [], [], []
 
     def now(self):
@@ -44,7 +45,7 @@ class Cluster:
                 if lines[sent:] and not (follow and self.silent):
                     chunk, sent = "".join(lines[sent:]).encode(), len(lines)
                     yield chunk
-                if not follow:
+                if not follow or self.ended:
                     return
                 await asyncio.sleep(0)
         finally:
@@ -164,6 +165,16 @@ async def test_only_the_log_that_has_the_progress_must_be_readable(cluster, spea
     cluster.unreachable = ["a1"]
     cluster.time += 60
     assert await cluster.is_stalled(log) is (speaker == "a0")
+
+
+@pytest.mark.parametrize("ended", [True, False])
+async def test_a_removed_container_is_worth_a_word_only_if_its_log_was_not_read_to_the_end(cluster, ended):
+    log = await cluster.open()
+    cluster.ended = ended
+    await cluster.say("bye")
+    cluster.fault = b"unable to retrieve container logs for containerd://1"
+    await log.drain()
+    assert any("cannot serve its log" in line for line in cluster.shown) is not ended
 
 
 async def test_a_connection_that_died_in_silence_is_no_stall(cluster):
