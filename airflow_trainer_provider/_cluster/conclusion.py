@@ -63,7 +63,12 @@ def outcome_of(
     fails_for_good = error and not replaceable
     ledger = ledger.cut(run) if replaceable else ledger
     sequel = Sequel(
-        isinstance(remedy, Restart), history.avoided, ledger.step, history.fruitless, history.faults
+        isinstance(remedy, Restart),
+        history.avoided,
+        ledger.step,
+        history.fruitless,
+        history.faults,
+        history.pace,
     )
     return Outcome(
         job=assignment.job,

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from airflow_trainer_provider._cluster.api import (
     Api,
@@ -32,7 +33,7 @@ from airflow_trainer_provider._cluster.wait_types import Outcome
 from airflow_trainer_provider._lifecycle.assess import assess
 from airflow_trainer_provider._lifecycle.job_history import JobHistory, advance
 from airflow_trainer_provider._lifecycle.state import Phase
-from airflow_trainer_provider._manifests.names import job_name
+from airflow_trainer_provider._manifests.names import is_named_for, job_name
 from airflow_trainer_provider._manifests.renaming import renamed
 from airflow_trainer_provider._objects import (
     MASK_ANNOTATION,
@@ -111,9 +112,7 @@ async def submit(
     )
     if earlier or replacing or lost_pods or claim.try_number > 1:
         # An earlier try's job may be gone while its pods still write their checkpoint.
-        names = [name, *(name_of(job) for job, _ in earlier), *([replacing.job.name] if replacing else [])]
-        stems = set(map(_stem, names))
-        await wait_for_pods(api, kind, namespace, lambda other: _stem(other) in stems, lost_pods or "wait")
+        await wait_for_pods(api, kind, namespace, partial(is_named_for, claim.owner), lost_pods or "wait")
 
     job = renamed(plan.job, plan.runtime, name)
     notes = mask_annotation(job, plan.runtime, find_secrets) | (order.annotations() if order else {})
@@ -148,11 +147,6 @@ def _after_failures(earlier: list[tuple[Object, Claim]], claim: Claim) -> JobHis
     """A retry starts afresh, but for the nodes to avoid. Clearing the task forgives those too."""
     histories = (JobHistory.of(job) for job, theirs in earlier if claim.is_retry_of(theirs))
     return JobHistory(avoided=tuple(sorted({node for history in histories for node in history.avoided})))
-
-
-def _stem(name: str) -> str:
-    """A job's name without its try."""
-    return name.rpartition("-")[0]
 
 
 async def _adopt(api: Api, ref: JobRef, claim: Claim, find_secrets: FindSecrets) -> Object | None:

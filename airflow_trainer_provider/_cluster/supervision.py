@@ -74,6 +74,8 @@ class Supervisor:
             judgement = judgement._replace(state=failed, decision=recovery.divergence(state, pulse))
         elif not self._limits.fail_on_nan:
             self._warn(state, pulse, judgement.at)
+        if self.log:
+            judgement = judgement._replace(history=replace(judgement.history, pace=self.log.pace))
         return self.accounted(judgement)
 
     def accounted(self, judgement: Judgement) -> Judgement:

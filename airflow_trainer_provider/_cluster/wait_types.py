@@ -48,6 +48,7 @@ class Sequel:
     step: float | None = None
     fruitless: int = 0
     faults: tuple[str, ...] = ()
+    pace: Object | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class Outcome:
             fruitless=self.sequel.fruitless,
             avoided=self.sequel.avoided,
             ledger=ledger.cut(run),
+            pace=self.sequel.pace or {},
         )
 
     def to_dict(self) -> Object:

@@ -70,7 +70,8 @@ class JobHistory:
     squeezed: tuple[int, ...] = ()  # The attempts in which a node ran low and evicted a pod.
     restarts: int = 0
     fruitless: int = 0  # The last so many of them brought no new step.
-    condemned: int = -1  # The last generation of pods whose fault has been counted as a restart.
+    generation: int = 0  # The newest generation of its pods that has been seen.
+    condemned: int = -1  # The last one whose fault has been counted as a restart.
     renewed: tuple[
         int, ...
     ] = ()  # The generations that its JobSet restarted for a fault, and not for a drain.
@@ -144,6 +145,9 @@ def advance(history: JobHistory, state: JobState, now: float) -> JobHistory:
     # An evicted pod is gone by the time that its job claims success, so only the history knows of it.
     if not interruption and state.phase in (Phase.STARTING, Phase.RUNNING):
         interruption = state.interruption
+    generation = max(history.generation, state.generation)
+    if state.phase is Phase.SUCCEEDED and history.condemned >= generation:  # We stopped them, seen or not.
+        state = interrupted(state, interruption or Interruption("", now, evicted=True))
     if state.phase is Phase.SUCCEEDED and interruption and interruption.spoils(state.since):
         state = interrupted(state, interruption)
     # The other ranks crash for want of an evicted one, and may do so before it has stopped.
@@ -164,6 +168,7 @@ def advance(history: JobHistory, state: JobState, now: float) -> JobHistory:
         ledger=replace(ledger, accelerators=max(ledger.accelerators, state.accelerators)),
         verdict=replace(state, evictions=evictions, setback=None) if state.terminal else None,
         evictions=evictions,
+        generation=generation,
         false_starts=state.false_starts if state.workload else history.false_starts,
         false_start_seconds=0.0 if state.ready else history.false_start_seconds,
         interruption=interruption,

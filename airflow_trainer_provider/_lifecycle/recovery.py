@@ -12,7 +12,7 @@ from airflow_trainer_provider._steps.faults import PASSING, RESTART_CODE, Fault
 
 # Kubernetes has already waited nearly a minute for a node by the time that it calls it lost.
 LOST_NODE_GRACE = 20.0
-# One restart may end before the job is back where it was, by bad luck.
+# One restart may end before the job is back where it was, by bad luck. Another node is worth one more.
 FRUITLESS_RESTARTS = 2
 
 
@@ -121,8 +121,8 @@ def remedy(
     if history.restarts >= limits.max_restarts:
         return Refusal(f"It has used all of max_restarts ({limits.max_restarts}).", history)
     stuck = history.restarts and history.ledger.run_at_cut is not None
-    fruitless = history.fruitless + 1 if stuck and not avoid else 0
-    if fruitless >= FRUITLESS_RESTARTS:
+    fruitless = history.fruitless + 1 if stuck else 0
+    if fruitless >= FRUITLESS_RESTARTS + bool(avoid):
         return Refusal(f"Its last {fruitless} restarts made no progress, so there will be no more.", history)
     history = replace(
         history,

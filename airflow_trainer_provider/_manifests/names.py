@@ -49,6 +49,11 @@ def job_name(
     return (prefix or slug(fallback))[:room].rstrip("-.") + suffix
 
 
+def is_named_for(owner: str, name: str) -> bool:
+    """Whether `job_name` made it for that owner, whatever the prefix, the try and the restart."""
+    return bool(re.search(rf"-{owner[:6]}-\d+(r\d+)?$", name))
+
+
 def given_name(job: Object) -> str:
     return name_of(job) or dig(job, "metadata", "generateName", default="").rstrip("-.")
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -27,6 +28,8 @@ LINGER_SECONDS = 5.0
 _INSIDE_VARIABLE = "_AIRFLOW_TRAINER_LAUNCHED"
 _NODES_VARIABLES = ("PET_NNODES", "JAX_NUM_PROCESSES", "DMLC_NUM_WORKER")
 _KEPT_BYTES = 1 << 20
+_SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|KEY|CREDENTIAL", re.IGNORECASE)
+_IN_ADDRESS = re.compile(r"(?<=://)[^\s/@]{1,500}@|\?[\w-]{1,100}=\S*")
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 _FORWARDED = (*_STOPS, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 # With these an exception or NCCL's watchdog ends a process. Any other signal is a fault of its own.
@@ -45,12 +48,20 @@ def launch(command: Sequence[str], redact: Callable[[str], str] = str) -> int:
         print(f"error: Cannot start {command[0]}: {error.strerror}. Check the command.", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
     if code and not child.is_stopped and is_wanted():
-        lines = redact(child.tail.decode(errors="replace")).split("\n")
+        lines = _without_secrets(redact(child.tail.decode(errors="replace"))).split("\n")
         finding = find_fault(lines)
         if _deserves_restart(code, lines, finding):
             _report(finding)
             return _linger(child)
     return code if code >= 0 else 128 - code
+
+
+def _without_secrets(text: str) -> str:
+    """The line that matters is stored on the job, and may be cut where no later mask would know a secret."""
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value.strip()) >= 8:
+            text = text.replace(value.strip(), "***")
+    return _IN_ADDRESS.sub("", text)
 
 
 def _deserves_restart(code: int, lines: list[str], finding: Finding | None) -> bool:

@@ -76,6 +76,13 @@ def test_the_line_is_left_in_the_termination_message(start):
     assert start(*python(RESET)).finish().error.endswith("Connection closed by peer")
 
 
+def test_that_line_holds_no_secret(start):
+    said = "Connection reset by peer: https://me:pw@host/a?sig=s3cr3t with hf_0123456789"
+    program = python(f"raise ConnectionResetError({said!r})")
+    error = start(*program, env=RESTARTS | {"HF_TOKEN": "hf_0123456789"}).finish().error
+    assert error.endswith("Connection reset by peer: https://host/a with ***")
+
+
 @pytest.mark.parametrize("ending", ["pass", "sys.exit(3)", RESET])
 def test_the_programs_own_message_is_kept(start, ending):
     write = f"open(os.environ['AIRFLOW_TRAINER_RESULT'], 'w').write('{json.dumps({'a': 1})}')"

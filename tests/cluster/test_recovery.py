@@ -8,6 +8,7 @@ import pytest
 from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.planning import plan_trainjob
 from airflow_trainer_provider._cluster.submission import submit
+from airflow_trainer_provider._lifecycle.job_history import JobHistory
 from airflow_trainer_provider._manifests.options import parse_options
 from airflow_trainer_provider._objects import dig
 
@@ -74,6 +75,7 @@ async def test_under_the_first_release_s_role_a_new_job_takes_over(connect):
 
     second = await replacement(client, job, stalled, options)
     outcome = await client.wait(second, stall_timeout=3, max_restarts=1)
+    assert JobHistory.of(second).pace["readable"]
     assert second["metadata"]["name"] == job["metadata"]["name"] + "r1"
     assert (outcome.error, outcome.restarts, outcome.evictions) == (None, 1, 0)
     assert (

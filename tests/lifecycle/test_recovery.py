@@ -82,6 +82,23 @@ def test_a_stall_that_turns_out_to_be_a_lost_node_is_one_restart():
     assert "max_restarts (1)" in again.why
 
 
+def test_pods_that_we_stopped_unseen_have_not_succeeded_and_their_successors_may():
+    history = remedy(look(RUNNING, 160), LIMITS, None, None).history
+    done = replace(RUNNING, phase=Phase.SUCCEEDED, since=161)
+    assert remedy(look(done, 200, history), LIMITS, None, None).history.restarts == 1
+    assert advance(history, done, 200).verdict.reason is Reason.POD_EVICTED
+    restarted = advance(history, replace(RUNNING, generation=1), 170)
+    assert advance(restarted, done, 200).verdict.phase is Phase.SUCCEEDED
+
+
+@pytest.mark.parametrize(("cause", "restarts"), [(Fault.NETWORK, 2), (Fault.HARDWARE, 3)])
+def test_restarts_that_bring_no_new_step_end_early(cause, restarts):
+    limits, history = Limits(max_restarts=10), JobHistory(ledger=Ledger(step=40))
+    while isinstance(cure := remedy(judge(crash(), history, limits, 200), limits, cause, "b"), Restart):
+        history = replace(cure.history, verdict=None, condemned=-1)
+    assert history.restarts == restarts
+
+
 def test_a_restart_in_place_is_no_eviction_and_a_drain_still_is():
     asked = Cause(Reason.EXIT_CODE, "", crash(75).failure)
     history = advance(JobHistory(), replace(RUNNING, setback=asked, generation=1, evictions=1), 10)

@@ -4,7 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_trainer_provider._manifests.names import job_name, label_value, longest_name, owner_hash
+from airflow_trainer_provider._manifests.names import (
+    is_named_for,
+    job_name,
+    label_value,
+    longest_name,
+    owner_hash,
+)
 from airflow_trainer_provider.exceptions import InvalidInputError
 from tests.manifests import samples
 
@@ -73,3 +79,13 @@ def test_the_parts_of_an_owner_cannot_run_together():
         len({owner_hash("a", "b"), owner_hash("ab"), owner_hash('a", "b'), owner_hash(1), owner_hash("1")})
         == 5
     )
+
+
+@pytest.mark.parametrize("restarts", [0, 1, 10])
+def test_every_job_of_a_task_is_known_by_its_name(restarts):
+    name = job_name(
+        samples.job(""), samples.runtime(), fallback="x" * 80, owner=OWNER, try_number=1, restarts=restarts
+    )
+    assert len(name) <= 48
+    assert is_named_for(OWNER, name)
+    assert not is_named_for(OWNER[::-1], name)
