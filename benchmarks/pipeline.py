@@ -30,6 +30,11 @@ def seconds_of(airflow: Airflow, dag_id: str) -> float:
     return round(took.total_seconds(), 1)
 
 
+def measure(airflow: Airflow) -> dict[str, float]:
+    seconds_of(airflow, "warm_up")
+    return {dag_id: seconds_of(airflow, dag_id) for dag_id in ("deferred", "on_workers")}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=STEPS)
@@ -41,12 +46,11 @@ def main() -> int:
     ):
         namespace.queue("open")
         with airflow_on(namespace, Path(scratch), DAGS, settings={"BENCH_STEPS": str(steps)}) as airflow:
-            seconds_of(airflow, "warm_up")
-            now = {dag_id: seconds_of(airflow, dag_id) for dag_id in ("deferred", "on_workers")}
+            now = measure(airflow)
             airflow.environment["PYTHONPATH"] = str(first_release(Path(scratch)))
             airflow.restart_scheduler()
             airflow.restart_triggerer(signal.SIGKILL)
-            before = {dag_id: seconds_of(airflow, dag_id) for dag_id in ("deferred", "on_workers")}
+            before = measure(airflow)
     if steps != STEPS:
         return 0
     ratios = [each["deferred"] / each["on_workers"] for each in (now, before)]
