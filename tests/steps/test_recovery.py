@@ -83,4 +83,3 @@ def test_a_stalled_training_shows_its_stacks_and_a_kill_leaves_only_whole_checkp
     saved = list(tmp_path.glob("*/v1/checkpoints/[!.]*/*"))
     assert saved
     assert all(verified_record(each, Checksums(tmp_path / "sums"), thoroughly=True) for each in saved)
-    print(log[-4000:])
