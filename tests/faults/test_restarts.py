@@ -26,6 +26,9 @@ def run(world):
     namespace.apply(build_trainjob(options, [], runtime))
     wait_until(lambda: namespace.list("Pod", "jobset.sigs.k8s.io/jobset-name=holder"), "the queue to fill")
     run = world.airflow.trigger("restarts")
+    for task in ("network", "turns"):
+        run.logs("is running", task)
+        (world.gates.folder / f"{task}.heard").touch()
     run.ends()
     namespace.delete("TrainJob", "holder", propagationPolicy="Background")
     return run
@@ -58,9 +61,23 @@ def test_a_network_fault_restarts_the_job_on_its_admission(world, run):
     assert "Connection reset by peer" in run.log("network")
 
 
-def test_the_local_backend_restarts_with_another_job(run):
-    assert run.reaches("success", "local")["try_number"] == 1
-    assert (run.result("local")["restarts"], run.result("local")["evictions"]) == (1, 0)
+@pytest.mark.parametrize("task", ["local", "local_stall"])
+def test_the_local_backend_restarts_with_another_job(run, task):
+    assert run.reaches("success", task)["try_number"] == 1
+    assert (run.result(task)["restarts"], run.result(task)["evictions"]) == (1, 0)
+
+
+def test_a_trial_that_restarted_is_scored(run):
+    run.reaches("success", "sweep.leaderboard")
+    assert run.result("sweep.leaderboard")["score"] == 1
+    assert run.result("sweep.trials_1", map_index=0)["restarts"] == 1
+
+
+def test_a_steps_result_counts_its_earlier_jobs(run):
+    assert run.reaches("success", "turns")["try_number"] == 1
+    result = run.result("turns")
+    assert (result["outputs"], result["restarts"], result["evictions"]) == ({"starts": 3}, 1, 0)
+    assert result["accelerator_seconds"] > 0  # Its last job held none.
 
 
 @pytest.mark.parametrize("task", ["program", "sensor"])
