@@ -52,7 +52,10 @@ def replay(script: Object, code: Path = ROOT) -> Object:
             input=json.dumps(script).encode(),
             env=os.environ | {"PYTHONPATH": str(code), "AIRFLOW_HOME": home},
         )
-    return json.loads(printed.splitlines()[-1])
+    (figures,) = (
+        line for line in printed.splitlines() if line.startswith(b'{"lines"')
+    )  # Airflow prints too.
+    return json.loads(figures)
 
 
 def _recorded(until: str) -> tuple[float, list[Object]]:

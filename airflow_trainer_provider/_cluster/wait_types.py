@@ -11,7 +11,7 @@ from airflow_trainer_provider._lifecycle.ledger import Ledger
 from airflow_trainer_provider._lifecycle.policy import Judgement, Limits, Until, judge
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._objects import Object
-from airflow_trainer_provider._stored import dump, later, load
+from airflow_trainer_provider._stored import as_json, dump, later, load
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Assignment:
         return judge(seen, history, self.limits, now, self.until, busy_at)
 
     def to_dict(self) -> Object:
-        return dump(self)
+        return as_json(self)
 
     @classmethod
     def from_dict(cls, stored: Object) -> "Assignment":
@@ -113,7 +113,7 @@ class Outcome:
         )
 
     def to_dict(self) -> Object:
-        return {"format": 1, **dump(self)}
+        return {"format": 1, **as_json(self)}
 
     @classmethod
     def from_dict(cls, stored: Object) -> "Outcome":
