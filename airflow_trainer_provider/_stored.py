@@ -37,6 +37,12 @@ def load(kind: type[T], stored: Any) -> T:
     return loaded
 
 
+def prepare(*kinds: type) -> None:
+    """Do now the slow part of the first `load` of each."""
+    for kind in kinds:
+        _adapter(kind)
+
+
 @cache
 def _adapter(kind: type) -> Any:
     from pydantic import TypeAdapter  # Late, as the command line would pay for it before it prints its help.
