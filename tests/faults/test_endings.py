@@ -62,12 +62,11 @@ def test_a_retry_starts_a_new_job_beside_the_failed_one(world):
 
 def test_what_cannot_work_spends_no_retries(world):
     blocked, invalid = world.airflow.trigger("impatient", queue="nope"), world.airflow.trigger("invalid")
-    for run, cause in ((blocked, '"nope"'), (invalid, "at most")):
+    errors = (blocked, "FinalJobFailedError", '"nope"'), (invalid, "AirflowFailException", "at most")
+    for run, error, cause in errors:
         assert run.ends() == "failed"
         assert run.task()["try_number"] == 1
-        assert cause in next(
-            line for line in run.log().splitlines() if line.startswith("AirflowFailException")
-        )
+        assert cause in next(line for line in run.log().splitlines() if line.startswith(error))
         assert world.jobs(run) == []
 
 

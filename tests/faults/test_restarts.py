@@ -20,17 +20,17 @@ GPUS = {"nvidia.com/gpu": 2}
 def run(world):
     """One run of all the tasks, while another job holds the whole of the queue `full`."""
     namespace = world.namespace
-    holder = {"name": "holder", "image": "shell", "command": ["sleep", "3600"], "resources_per_node": GPUS}
+    holder = {"name": "hog", "image": "shell", "command": ["sleep", "3600"], "resources_per_node": GPUS}
     options = parse_options(holder | {"queue_name": namespace.queue("full", GPUS)})
     namespace.apply(runtime := wanted_runtime(options, []))
     namespace.apply(build_trainjob(options, [], runtime))
-    wait_until(lambda: namespace.list("Pod", "jobset.sigs.k8s.io/jobset-name=holder"), "the queue to fill")
+    wait_until(lambda: namespace.list("Pod", "jobset.sigs.k8s.io/jobset-name=hog"), "the queue to fill")
     run = world.airflow.trigger("restarts")
     for task in ("network", "turns"):
         run.logs("is running", task)
         (world.gates.folder / f"{task}.heard").touch()
     run.ends()
-    namespace.delete("TrainJob", "holder", propagationPolicy="Background")
+    namespace.delete("TrainJob", "hog", propagationPolicy="Background")
     return run
 
 
