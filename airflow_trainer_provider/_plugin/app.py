@@ -10,6 +10,7 @@ from fastapi.responses import FileResponse
 
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider._plugin import login, views
+from airflow_trainer_provider._plugin.run_view import run_view
 
 _FILES = {file.name: file for file in Path(__file__).with_name("static").iterdir()}
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -45,7 +46,7 @@ def task(dag_id: str, run_id: str, task_id: str, map_index: int = Query(-1, ge=-
 
 @app.get("/dags/{dag_id}/run")
 def run(dag_id: str, run_id: str) -> Object:
-    return views.run_view(dag_id, run_id)
+    return run_view(dag_id, run_id)
 
 
 @app.get("/dags/{dag_id}/{name}")

@@ -16,42 +16,18 @@ from sqlalchemy.orm import Session
 from airflow_trainer_provider._lifecycle.job_view import FORMAT, MANIFEST_XCOM, VIEW_XCOM
 from airflow_trainer_provider._objects import Object, dig
 
-_LEADERBOARD_XCOM = "leaderboard"
-_MAX_JOBS = 60
-_MAX_TRIALS_DRAWN = 12
-
-_Key = tuple[str, int]
+Key = tuple[str, int]
 
 
 def task_view(dag_id: str, run_id: str, task_id: str, map_index: int) -> Object:
     with create_session() as session:
-        run, keys = _Run(session, dag_id, run_id), [(task_id, map_index)]
+        run, keys = Run(session, dag_id, run_id), [(task_id, map_index)]
         job = next(iter(run.jobs(keys)), None)
-        manifests = [_value(row) for row in run.xcoms(MANIFEST_XCOM, partial(_among, keys))]
+        manifests = [value_of(row) for row in run.xcoms(MANIFEST_XCOM, partial(_among, keys))]
     return {"now": time.time(), "job": job, "manifest": dig(next(iter(manifests), None), "yaml")}
 
 
-def run_view(dag_id: str, run_id: str) -> Object:
-    """A run may have thousands of jobs. It shows those of the best trials, and those last heard of."""
-    with create_session() as session:
-        run = _Run(session, dag_id, run_id)
-        rows = run.xcoms(_LEADERBOARD_XCOM, lambda xcom: xcom.task_id.endswith("leaderboard"))
-        boards = [board | {"task_id": row.task_id} for row in rows if _is_board(board := _value(row))]
-        best = [key for board in boards for key in _tasks_of(board["trials"][:_MAX_TRIALS_DRAWN])]
-        latest = run.job_keys()
-        jobs = run.jobs(list(dict.fromkeys(best[: 4 * _MAX_JOBS] + latest[:_MAX_JOBS])))
-    for job in jobs:
-        dig(job, "view", "status", default={}).pop("pods", None)
-    return {
-        "now": time.time(),
-        "leaderboards": boards,
-        "trials_drawn": _MAX_TRIALS_DRAWN,
-        "jobs": [job for job in jobs if job["view"]],
-        "job_count": len(latest),
-    }
-
-
-class _Run:
+class Run:
     def __init__(self, session: Session, dag_id: str, run_id: str) -> None:
         self._session, self._dag_id, self._run_id = session, dag_id, run_id
 
@@ -60,12 +36,12 @@ class _Run:
         columns = xcom.task_id, xcom.map_index, xcom.value, xcom.timestamp
         return list(self._session.execute(query.with_only_columns(*columns).where(which(xcom))))
 
-    def job_keys(self) -> list[_Key]:
+    def job_keys(self) -> list[Key]:
         query, xcom = self._xcom_query(VIEW_XCOM)
         rows = self._session.execute(query.with_only_columns(xcom.task_id, xcom.map_index))
         return [(task_id, map_index) for task_id, map_index in rows]
 
-    def jobs(self, keys: list[_Key]) -> list[Object]:
+    def jobs(self, keys: list[Key]) -> list[Object]:
         views = {(row.task_id, row.map_index): row for row in self.xcoms(VIEW_XCOM, partial(_among, keys))}
         # By the model's attributes, which outlast its columns' names and leave out earlier tries.
         ti = TaskInstance
@@ -85,12 +61,12 @@ class _Run:
         return query, query.column_descriptions[0]["entity"]
 
 
-def _among(keys: Iterable[_Key], model: Any) -> Any:
+def _among(keys: Iterable[Key], model: Any) -> Any:
     return or_(false(), *(and_(model.task_id == task, model.map_index == index) for task, index in keys))
 
 
 def _job(task: Any, xcom: Any) -> Object:
-    stored = _value(xcom) if xcom else None
+    stored = value_of(xcom) if xcom else None
     # Any task may use this key for something of its own.
     is_view = dig(stored, "format") == FORMAT and dig(stored, "status", "job") is not None
     return {
@@ -104,7 +80,7 @@ def _job(task: Any, xcom: Any) -> Object:
     }
 
 
-def _value(row: Any) -> Any:
+def value_of(row: Any) -> Any:
     if not isinstance(row.value, str):
         return row.value
     with suppress(ValueError):
@@ -114,12 +90,3 @@ def _value(row: Any) -> Any:
 
         return XCom.deserialize_value(row)
     return None
-
-
-def _is_board(value: Any) -> bool:
-    return dig(value, "format") == 1 and isinstance(dig(value, "trials"), list)
-
-
-def _tasks_of(trials: list[Any]) -> list[_Key]:
-    tasks = (task for trial in trials for task in dig(trial, "tasks", default=()))
-    return [(str(dig(task, "task_id")), int(dig(task, "map_index", default=-1))) for task in tasks]
