@@ -22,6 +22,7 @@ SETTINGS = {
         'Where jobs run: "kubernetes", or "local" for processes on this machine.', "kubernetes"
     ),
     "namespace": _setting("The namespace for tasks that name none. By default, the connection's."),
+    "queue_name": _setting("The Kueue LocalQueue for jobs that name none. Without it, they bypass Kueue."),
     "deployment": _setting(
         "Tells this Airflow's jobs from another's in the same namespace. By default, [api] base_url."
     ),

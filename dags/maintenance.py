@@ -20,7 +20,7 @@ PARAMS: dict[str, Any] = {
     "keep_days": Param(14, "Days since a folder's last use.", type=["string", "number"], examples=[]),
     "kinds": Param(["checkpoints"], KINDS, type="array"),
     "dry_run": Param(False, "Only report the sizes, and what would go.", type="boolean"),
-    "queue": Param("", "The Kueue LocalQueue, if any.", type=["string", "null"]),
+    "queue": Param("", "The Kueue LocalQueue. By default, [trainer] queue_name.", type=["string", "null"]),
 }
 SITE = Site(queue_name="{{ params.queue or '' }}")
 

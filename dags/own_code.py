@@ -28,7 +28,7 @@ PARAMS: dict[str, Any] = {
     "steps": count(20, "Steps to train."),
     "num_nodes": count(1, "More than one needs a ReadWriteMany PVC."),
     "cpus": count(2, "For each pod."),
-    "queue": Param("", "The Kueue LocalQueue, if any.", type=["string", "null"]),
+    "queue": Param("", "The Kueue LocalQueue. By default, [trainer] queue_name.", type=["string", "null"]),
 }
 SITE = Site(hardware="cpu", resources=POD, step_resources=POD, queue_name="{{ params.queue or '' }}")
 GRPO = Script(

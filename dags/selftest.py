@@ -18,7 +18,7 @@ def text(default: str, about: str, **more: Any) -> Param:
 PARAMS = {
     "hardware": text("cpu", "What to train on.", enum=["cpu", "nvidia", "nvidia-hami"]),
     "accelerators_per_node": text("1", "Devices on each of the two nodes: 1, 2, 3, 4, 6, 8, 12 or 16."),
-    "queue": text("", "The Kueue LocalQueue, if any."),
+    "queue": text("", "The Kueue LocalQueue. By default, [trainer] queue_name."),
     "cpus": text("2", "For each pod."),
     "memory": text("8Gi", "For each pod."),
     "pvc": text("trainer-workspace", "A ReadWriteMany claim."),

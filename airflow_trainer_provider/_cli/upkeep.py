@@ -1,6 +1,11 @@
 """`airflow-trainer delete`, `gc` and `doctor`."""
 
+import configparser
+import os
 import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -127,6 +132,10 @@ def gc(
 
 
 def doctor(
+    queue: Annotated[
+        str | None,
+        typer.Option(help="Airflow's default queue. Without it, this machine's Airflow settings are read."),
+    ] = None,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
@@ -134,11 +143,28 @@ def doctor(
 ) -> None:
     """Check the controllers, runtimes, queues and permissions. Exits 1 if there is a problem."""
     from airflow_trainer_provider._cluster.doctor import examine
+    from airflow_trainer_provider._manifests.options import one_queue
 
-    checks = Cluster(namespace, context, kubeconfig).run(examine)
+    if queue is None:
+        queue = one_queue(_airflow_setting("queue_name"), "[trainer] queue_name")
+    examining = partial(examine, default_queue=one_queue(queue, "--queue"))
+    checks = Cluster(namespace, context, kubeconfig).run(examining)
     if output is Format.JSON:
         print_json({"checks": [check._asdict() for check in checks]})
     else:
         print_table([check.status, check.subject, check.message] for check in checks)
     if any(check.status == "problem" for check in checks):
         raise typer.Exit(1)
+
+
+def _airflow_setting(name: str) -> str:
+    """An option of `[trainer]`, from where Airflow looks. Importing Airflow would write to its home."""
+    if (value := os.environ.get(f"AIRFLOW__TRAINER__{name.upper()}")) is not None:
+        return value
+    file = os.environ.get("AIRFLOW_CONFIG") or Path(
+        os.environ.get("AIRFLOW_HOME", "~/airflow"), "airflow.cfg"
+    )
+    settings = configparser.RawConfigParser(strict=False)
+    with suppress(configparser.Error, UnicodeError):
+        settings.read(Path(file).expanduser())
+    return settings.get("trainer", name, fallback="")

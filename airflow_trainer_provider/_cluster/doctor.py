@@ -6,7 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from airflow_trainer_provider._cluster.api import HIDDEN, Api, NotServedError, list_all, served_version
+from airflow_trainer_provider._cluster.api import (
+    HIDDEN,
+    Api,
+    NotFoundError,
+    NotServedError,
+    UnavailableError,
+    list_all,
+    served_version,
+)
+from airflow_trainer_provider._cluster.informers import queue_positions
 from airflow_trainer_provider._cluster.permissions import LEAST, ROLES, Permission, Role
 from airflow_trainer_provider._cluster.resources import (
     CLUSTER_RUNTIMES,
@@ -31,6 +40,7 @@ _DEPLOYMENTS = Resource("Deployment", "deployments", "apps", ("v1",), namespaced
 _REVIEWS = Resource(
     "SelfSubjectAccessReview", "selfsubjectaccessreviews", "authorization.k8s.io", ("v1",), namespaced=False
 )
+_KUEUES_DEFAULT = "default"  # Kueue itself puts a job that names no queue in the LocalQueue of this name.
 _IMAGE = re.compile(r"/(trainer-controller-manager|jobset|kueue):v?(\d+)\.(\d+)\.(\d+)")
 # Each Kueue writes to a TrainJob in one dialect: the first release that speaks it, and the first that does not.
 _KUEUE_FOR: dict[Dialect, tuple[Release, Release | None, str]] = {
@@ -43,13 +53,19 @@ _KUEUE_FOR: dict[Dialect, tuple[Release, Release | None, str]] = {
 
 class Check(NamedTuple):
     subject: str
-    status: Literal["ok", "note", "problem"]
+    status: Literal["ok", "note", "warning", "problem"]
     message: str
 
 
-async def examine(api: Api, namespace: str) -> list[Check]:
+async def examine(api: Api, namespace: str, default_queue: str = "") -> list[Check]:
     server = Check("Kubernetes", "ok", (await api.read("/version"))["gitVersion"])
-    sections = _controllers(api), _runtimes(api, namespace), _queues(api, namespace), _roles(api, namespace)
+    sections = (
+        _controllers(api),
+        _runtimes(api, namespace),
+        _queues(api, namespace),
+        _default_queue(api, namespace, default_queue),
+        _roles(api, namespace),
+    )
     return [server, *[check for section in sections async for check in section]]
 
 
@@ -160,6 +176,39 @@ async def _queues(api: Api, namespace: str) -> AsyncIterator[Check]:
         else:
             why = quote(condition(queue, "Active", "False").get("message")) or "Kueue has not looked at it"
             yield Check("LocalQueue", "problem", f"{title} admits nothing: {why}.")
+
+
+async def _default_queue(api: Api, namespace: str, queue: str) -> AsyncIterator[Check]:
+    if not await _version(api, WORKLOADS):
+        return
+    name = queue or _KUEUES_DEFAULT
+    exists, where = await _has_queue(api, namespace, name), f'jobs that name no queue go to "{name}"'
+    if exists:
+        yield Check("Default queue", "ok", where)
+    elif not queue:
+        yield Check(
+            "Default queue",
+            "warning",
+            "none, so jobs that name no queue, as the shipped DAGs do, bypass Kueue and its quotas. "
+            "Set [trainer] queue_name in Airflow. If it is set there, pass it as --queue.",
+        )
+    elif exists is None:
+        yield Check("Default queue", "note", f"{where}. Whether that exists cannot be told from here.")
+    else:
+        fix = "Create it, or correct [trainer] queue_name."
+        yield Check("Default queue", "problem", f"{where}, which is no LocalQueue in {namespace}. {fix}")
+
+
+async def _has_queue(api: Api, namespace: str, name: str) -> bool | None:
+    with suppress(*HIDDEN):
+        return await api.get(LOCAL_QUEUES, namespace, name) is not None
+    try:  # The least role may not read a queue, but it may ask who waits in one.
+        await queue_positions(api, namespace, name)
+    except NotFoundError:
+        return False
+    except (*HIDDEN, UnavailableError):
+        return None
+    return True
 
 
 async def _roles(api: Api, namespace: str) -> AsyncIterator[Check]:

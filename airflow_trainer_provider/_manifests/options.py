@@ -110,6 +110,10 @@ def _processes(value: Any) -> Any:
     return number
 
 
+def _is_queue_name(name: str) -> bool:
+    return bool(DNS_SUBDOMAIN.fullmatch(name) and LABEL_VALUE.fullmatch(name))
+
+
 def _queues(value: Any) -> Any:
     """A template or a form gives several as text: in brackets, or with commas between them."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "(")):
@@ -124,7 +128,7 @@ def _queues(value: Any) -> Any:
     names = [typed(name, "id", f"queue_name[{index}]") for index, name in enumerate(value)]
     for name in names:
         # Now, as Kubernetes would not see a later one until the job had waited in those before it.
-        if not (name and DNS_SUBDOMAIN.fullmatch(name) and LABEL_VALUE.fullmatch(name)):
+        if not (name and _is_queue_name(name)):
             raise ValueError(
                 f"{shown(name)} cannot be a LocalQueue's name. Correct it, or take it off the list"
             )
@@ -214,6 +218,13 @@ def parse_options(values: Mapping[str, Any]) -> JobOptions:
 def queues_in(*choices: Any) -> list[str]:
     """The queues of the first `queue_name` that is set."""
     return next(filter(None, (parse_options({"queue_name": each}).queues for each in choices)), [])
+
+
+def one_queue(text: str, source: str) -> str:
+    """The name that a setting gives, or "" if it is empty."""
+    if (name := text.strip()) and not _is_queue_name(name):
+        raise InvalidInputError(f"{source} is {shown(name)}. Give it the name of one LocalQueue.")
+    return name
 
 
 def parse_arguments(model: type[Model], values: Mapping[str, Any]) -> Model:

@@ -8,6 +8,7 @@ from airflow_trainer_provider._manifests.gpuctl import parse_mapping
 from airflow_trainer_provider._manifests.options import parse_options, queues_in
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider.exceptions import InvalidInputError
+from airflow_trainer_provider.operators._default_queue import or_default_queue
 from airflow_trainer_provider.operators._documents import Manifest, documents_of, namespace_in
 from airflow_trainer_provider.operators._job import JobOperator
 
@@ -25,7 +26,7 @@ class KueueJobOperator(JobOperator):
 
     :param manifest: One job, or one gpuctl `kind: training` file: a dict, YAML, or the name of a YAML file.
     :param name: The start of the job's name. By default the manifest's, or else the DAG and task ids.
-    :param queue_name: The Kueue LocalQueue, or several to try in turn.
+    :param queue_name: The Kueue LocalQueue, or several to try in turn. By default, `[trainer] queue_name`.
     :param priority_class: The Kueue WorkloadPriorityClass.
     :param gpuctl_mapping: What a gpuctl file's `priorities`, `pools` and `gpu_types` mean on this cluster.
     """
@@ -80,5 +81,7 @@ class KueueJobOperator(JobOperator):
     async def _plan(self, api: Api, namespace: str) -> "JobPlan":
         from airflow_trainer_provider._cluster.workloads import plan_job
 
+        documents = self._documents()
         options = parse_options({argument: getattr(self, argument) for argument in _JOB_ARGUMENTS})
-        return await plan_job(api, namespace, options, self._documents(), max_restarts=self.max_restarts)
+        options = or_default_queue(options, documents)
+        return await plan_job(api, namespace, options, documents, max_restarts=self.max_restarts)

@@ -11,6 +11,7 @@ from airflow_trainer_provider._manifests.site import Site, on_site
 from airflow_trainer_provider._manifests.structure import present
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider._stored import dump
+from airflow_trainer_provider.operators._default_queue import or_default_queue
 from airflow_trainer_provider.operators._documents import Manifest, documents_of, namespace_in
 from airflow_trainer_provider.operators._job import JobOperator
 from airflow_trainer_provider.operators._own_code import OwnCode
@@ -62,7 +63,7 @@ class TrainJobOperator(OwnCode):
     :param secret_env: Variables that come from Secrets, as `{"HF_TOKEN": "secret-name/key"}`.
     :param num_proc_per_node: By default, one process for each accelerator.
     :param resources_per_node: `{"cpu": 8, "nvidia.com/gpu": 1}`, or separate `requests` and `limits`.
-    :param queue_name: The Kueue LocalQueue, or several to try in turn.
+    :param queue_name: The Kueue LocalQueue, or several to try in turn. By default, `[trainer] queue_name`.
     :param priority_class: The Kueue WorkloadPriorityClass.
     :param pvcs: Claims to mount, as `{"/mnt/models": "claim-name"}`.
     :param dataset_initializer: A storage URI, or Trainer's own dict. So is `model_initializer`.
@@ -176,6 +177,7 @@ class TrainJobOperator(OwnCode):
         documents = documents_of(self.manifest)
         site = self._site_given()
         options = on_site(parse_options(self._job_options()), documents, site, self.pod_spec)
+        options = or_default_queue(options, documents)
         planning = partial(plan_trainjob, api, namespace, max_restarts=self.max_restarts)
         plan = await planning(self._with_code(options), documents)
         if not self._is_unresolved():
