@@ -1,6 +1,7 @@
 """Fine-tunes a Qwen or Llama model on Ascend NPUs with MindSpeed-LLM, and exports it for Hugging Face.
 
-Set `image` to your build of MindSpeed-LLM 26.1. This pipeline has not yet run on an NPU.
+It needs Ascend NPUs and your image: set `image` to your build of MindSpeed-LLM 26.1.
+This pipeline has not yet run on an NPU.
 """
 
 from airflow.sdk import DAG, Asset
@@ -12,7 +13,7 @@ POD = {"cpu": 8, "memory": "32Gi"}
 with DAG("mindspeed_finetune", schedule=None, doc_md=__doc__, tags=["training"]) as dag:
     finetune(
         engine="mindspeed",
-        image="mindspeed-llm:26.1.0",
+        image="registry.example.com/mindspeed-llm:26.1.0",
         model="Qwen/Qwen3-0.6B",
         dataset="sample",
         pvc="trainer-workspace",
