@@ -100,7 +100,7 @@ def _sandbox(folder: DemoFolder) -> Iterator[_Place]:
 
 def _run_dag(folder: DemoFolder, place: _Place) -> Generator[Object, None, None]:
     """Yields what the tasks report."""
-    variables = airflow_variables(folder.airflow_home) | place.variables
+    variables = airflow_variables(folder.airflow_home, shipped_dags()) | place.variables
     conf = json.dumps({"pvc": WORKSPACE_CLAIM, **place.conf})
     with (
         folder.log.open("w", buffering=1) as log,

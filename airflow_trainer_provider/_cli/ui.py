@@ -11,8 +11,11 @@ def ui(
     home: Annotated[Path, typer.Option(help="The folder for Airflow's files and the models.")] = Path(
         "out/ui"
     ),
+    dags: Annotated[
+        Path | None, typer.Option(help="The folder with your own DAGs. By default, dags in --home.")
+    ] = None,
 ) -> None:
-    """Start Airflow on this machine, with the shipped DAGs on the local backend."""
+    """Start Airflow on this machine, with your DAGs and the shipped ones on the local backend."""
     from airflow_trainer_provider._cli.ui_run import run_ui
 
-    run_ui(home.expanduser().resolve(), port)
+    run_ui(home.expanduser().resolve(), port, dags.expanduser().resolve() if dags else None)

@@ -16,6 +16,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from airflow_trainer_provider._cli.own_airflow import airflow_variables, local_backend
+from airflow_trainer_provider._cli.ui_dags import DagFolders
 from airflow_trainer_provider._local.daemons import Daemon
 from airflow_trainer_provider._steps.files import read_json
 from airflow_trainer_provider._steps.locks import lock
@@ -33,9 +34,11 @@ _PARTS = {
 }
 _START_SECONDS = 600
 _STOP_SECONDS = 10
+_STOPPED = "was stopped with the UI, when `airflow-trainer ui` ended. Clear the task to run it again."
 
 
-def run_ui(home: Path, port: int) -> None:
+def run_ui(home: Path, port: int, own_dags: Path | None = None) -> None:
+    dags = DagFolders.of(home, own_dags)
     for each in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, signal.default_int_handler)
     parts = [Daemon(home / "parts", name) for name in _PARTS]
@@ -43,7 +46,9 @@ def run_ui(home: Path, port: int) -> None:
         password = stack.enter_context(_claimed(home))
         _stop(parts)  # Those of a run that was killed.
         port = _free(port)
-        variables = _variables(home, port) | stack.enter_context(local_backend(home / "trainer"))
+        dags.prepare()
+        variables = airflow_variables(home, dags.own) | dags.variables() | _variables(home, port)
+        variables |= stack.enter_context(local_backend(home / "trainer", last_words=_STOPPED))
         print(f"Starting Airflow in {home}", flush=True)
         _migrate(home, variables)
         stack.callback(_stop, parts)
@@ -57,9 +62,11 @@ def run_ui(home: Path, port: int) -> None:
                 )
             _watch(parts)
         print(f"\nAddress:   http://{_HOST}:{port}\nUser:      {_USER}\nPassword:  {password}\n")
+        print(f"Put your own DAGs in {dags.own}\nAirflow lists a new one within seconds.\n")
         print("Trigger a DAG and open its Training tab. Ctrl-C stops Airflow and its jobs.", flush=True)
         while True:
             _watch(parts)
+            dags.hide_shipped()
 
 
 @contextmanager
@@ -94,7 +101,7 @@ def _free(port: int) -> int:
 
 
 def _variables(home: Path, port: int) -> dict[str, str]:
-    return airflow_variables(home) | {
+    return {
         "AIRFLOW__API__BASE_URL": f"http://{_HOST}:{port}",
         "AIRFLOW__API__HOST": _HOST,
         "AIRFLOW__API__PORT": str(port),
@@ -102,7 +109,6 @@ def _variables(home: Path, port: int) -> dict[str, str]:
         "AIRFLOW__CORE__PARALLELISM": "4",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": f"{_USER}:admin",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(home / _PASSWORDS),
-        "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "300",  # Training needs the CPU more.
         "AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE": "True",
         "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",  # The API server shares the CPU with training.
         "no_proxy": ",".join(filter(None, [_HOST, os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
@@ -137,5 +143,8 @@ def _watch(parts: Sequence[Daemon]) -> None:
 
 
 def _stop(parts: Sequence[Daemon]) -> None:
+    """The API server goes last, as a task that is on a worker tells it to carry on after the next start."""
+    server, *others = parts
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda part: part.stop(_STOP_SECONDS), parts))
+        list(threads.map(lambda part: part.stop(_STOP_SECONDS), others))
+    server.stop(_STOP_SECONDS)

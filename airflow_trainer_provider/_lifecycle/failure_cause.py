@@ -51,6 +51,8 @@ def bereft(state: JobState, eviction: Interruption) -> JobState:
 def explain_ending(state: JobState, snapshot: Snapshot, pods: Sequence[Pod], ending: Ending) -> JobState:
     if ending.succeeded:
         return _success(replace(state, setback=None), snapshot, pods)
+    if ending.reason == Reason.STOPPED:  # Its pods then fail too, which is not the cause.
+        return _failed(state, Reason.STOPPED, ending.message)
 
     failures = [condition(child, "Failed") for child in snapshot.jobs]
     reasons = {ending.reason, *(failure.get("reason") for failure in failures)}

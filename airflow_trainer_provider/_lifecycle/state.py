@@ -57,6 +57,7 @@ class Reason(StrEnum):
     EPHEMERAL_STORAGE = "EphemeralStorage"
     NODE_PRESSURE = "NodePressure"
     DELETED = "Deleted"
+    STOPPED = "Stopped"  # By the local backend.
     UNKNOWN = "Unknown"
 
 

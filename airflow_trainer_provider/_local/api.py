@@ -17,6 +17,7 @@ from airflow_trainer_provider._cluster.resources import (
     VOLUME_CLAIMS,
     Resource,
 )
+from airflow_trainer_provider._lifecycle.state import Reason
 from airflow_trainer_provider._local import supervision
 from airflow_trainer_provider._local.job_pods import plan
 from airflow_trainer_provider._local.logs import find_log, read_log
@@ -123,6 +124,16 @@ class LocalApi:
 
         with suppress(NotFoundError):
             await self._change(delete)
+
+    async def stop(self, namespace: str, name: str, why: str) -> None:
+        """Fail a job now, and keep it for whoever waits. `why` goes on from its title: "was stopped ..."."""
+
+        def stop() -> None:
+            job = self._store.get(TRAINJOBS, namespace, name)
+            if job and not supervision.has_ended(job):
+                self._store.put(supervision.with_condition(job, "Failed", Reason.STOPPED, why))
+
+        await self._change(stop)
 
     async def evict(self, namespace: str, pod: str, *, uid: str, grace_seconds: int) -> None:
         """Its job fails, as nothing restarts in place here. A pod that hangs need not sit out its grace period."""

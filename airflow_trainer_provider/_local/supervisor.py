@@ -16,7 +16,7 @@ from airflow_trainer_provider._local.job_pods import Group, plan
 from airflow_trainer_provider._local.pod_status import is_finished
 from airflow_trainer_provider._local.runner import PodRunner
 from airflow_trainer_provider._local.store import StateStore
-from airflow_trainer_provider._local.supervision import settle, terminating, with_condition
+from airflow_trainer_provider._local.supervision import has_ended, settle, terminating, with_condition
 from airflow_trainer_provider._objects import Object, dig, labels_of, name_of
 
 _POLL_SECONDS = 0.2
@@ -51,7 +51,7 @@ class Supervisor:
 
     async def run(self) -> None:
         suspended = False
-        while job := self._store.latest(self._job):
+        while job := self._unfinished():
             if suspended != _is_suspended(job):
                 suspended = not suspended
                 reason = "Suspended" if suspended else "Resumed"
@@ -82,7 +82,7 @@ class Supervisor:
                 self._store.put(self._store.new(EVENTS, self._namespace, event))
 
     async def _attempt(self) -> Verdict | None:
-        """Run until there is a verdict, or the job is suspended or deleted. No pod runs afterwards."""
+        """Run until there is a verdict, or the job is suspended, stopped or deleted. No pod runs afterwards."""
         started: dict[str, list[_Run]] = {}
         async with asyncio.TaskGroup() as tasks:
             verdict = await self._drive(started, tasks)
@@ -90,7 +90,9 @@ class Supervisor:
             for run in runs:
                 self._change(run.pod, lambda pod: pod if is_finished(pod) else terminating(pod))
             await self._stop(runs)
-        if verdict is None:  # Otherwise they stay, for their logs.
+        if verdict is None and not has_ended(
+            self._store.latest(self._job) or {}
+        ):  # Else their logs are wanted.
             with self._store.changing():
                 for run in runs:
                     self._store.remove(run.pod)
@@ -115,7 +117,7 @@ class Supervisor:
         def has_reached(name: str, goal: str) -> bool:
             return name in started and all(run.has_reached(goal) for run in started[name])
 
-        while (job := self._store.latest(self._job)) and not _is_suspended(job):
+        while (job := self._unfinished()) and not _is_suspended(job):
             runs = [run for group in started.values() for run in group]
             for run in runs:
                 run.pod = self._store.latest(run.pod) or run.pod
@@ -139,8 +141,15 @@ class Supervisor:
         runners = [(pod, PodRunner(self, pod, self._store.pod_folder(pod))) for pod in pods]
         return [_Run(pod, runner, tasks.create_task(runner.run())) for pod, runner in runners]
 
+    def _unfinished(self) -> Object | None:
+        job = self._store.latest(self._job)
+        return job if job and not has_ended(job) else None
+
     def _announce(self, kind: str, reason: str, message: str, *, holds: bool = True) -> None:
-        self._change(self._job, lambda job: with_condition(job, kind, reason, message, holds=holds))
+        def announced(job: Object) -> Object:
+            return job if has_ended(job) else with_condition(job, kind, reason, message, holds=holds)
+
+        self._change(self._job, announced)
 
     def _change(self, obj: Object, change: Callable[[Object], Object]) -> None:
         with self._store.changing():

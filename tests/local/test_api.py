@@ -175,6 +175,20 @@ def test_suspending_stops_the_job_resuming_restarts_it_and_deleting_ends_it(api)
     assert pods(api) == []
 
 
+def test_a_stopped_job_has_failed_at_once_for_that_reason_and_keeps_its_log(api):
+    submit(api, trainer={"command": ["sh", "-c", f"echo working; {SLEEPER[2]}"]})
+    process = sleeper(api)
+    supervisor = process.parent().parent()
+
+    run(api.stop(NS, "job", "was stopped by a test."))
+    assert explanation(api) == "TrainJob default/job was stopped by a test."
+
+    wait_until(lambda: is_gone(process) and is_gone(supervisor), "every process to end")
+    run(api.stop(NS, "job", "was stopped again."))
+    assert explanation(api) == "TrainJob default/job was stopped by a test."
+    assert [log(api, pod) for pod in pods(api)] == [["working"]]
+
+
 def test_a_deleted_pod_that_exits_zero_fails_the_job(api):
     script = "trap 'exit 0' TERM; touch /data/ready; sleep 600 & wait"
     submit(api, trainer={"command": ["sh", "-c", script]})
