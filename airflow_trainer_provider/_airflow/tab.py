@@ -5,10 +5,10 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Self
 from weakref import WeakSet
 
 import yaml
@@ -20,6 +20,8 @@ from airflow_trainer_provider._airflow.tasks import is_supervised
 from airflow_trainer_provider._cluster.masking import Mask
 from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.wait_types import Outcome
+from airflow_trainer_provider._lifecycle.demand import accelerators_asked
+from airflow_trainer_provider._lifecycle.fields import uid_of
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
 from airflow_trainer_provider._lifecycle.job_view import (
     FORMAT,
@@ -57,6 +59,10 @@ class TaskXCom:
     def __init__(self, dag_id: str, run_id: str, task_id: str, map_index: int) -> None:
         self._task: Object = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
 
+    @classmethod
+    def of(cls, claim: Claim) -> Self:
+        return cls(claim.dag_id, claim.run_id, claim.task_id, claim.map_index)
+
     def get(self, key: str) -> Any:
         from airflow.sdk.bases.xcom import BaseXCom
 
@@ -73,7 +79,7 @@ class TabWriter:
 
     def __init__(self, claim: Claim) -> None:
         self._attempt = claim.attempt
-        self._xcom = TaskXCom(claim.dag_id, claim.run_id, claim.task_id, claim.map_index)
+        self._xcom = TaskXCom.of(claim)
         # `dag.test()` takes its supervisor away during each call, so ours would fail the task's own.
         self._active = is_supervised()
         self._view: JobView | None = None
@@ -81,7 +87,7 @@ class TabWriter:
         self._backlog: deque[Callable[[JobView], None]] = deque(maxlen=_MAX_BACKLOG)
         self._status: Object | None = None
         self._trainer_status: Reading | None = None
-        self._accelerators = 0
+        self._stalled_since: float | None = math.nan  # Unknown, as the stored view may show a stall.
         self._stored: Object | None = None
         self._pods: Callable[[], Object] | None = None
         self._shown_pods: Object | None = None
@@ -91,12 +97,13 @@ class TabWriter:
         self._writer: asyncio.Task[None] | None = None
         self._complained = False
 
-    def submitted(self, job: Object) -> None:
+    def submitted(self, job: Object, *, is_own_code: bool = True) -> None:
         if not self._active:
             return
         with self._harmless():
             named = {"kind": job["kind"], **{key: job["metadata"][key] for key in ("namespace", "name")}}
-            self._xcom.put(MANIFEST_XCOM, {"format": FORMAT, "job": named, "yaml": _manifest_text(job)})
+            manifest = {"format": FORMAT, "job": named, "yaml": _manifest_text(job)}
+            self._xcom.put(MANIFEST_XCOM, manifest | ({} if is_own_code else {"is_own_code": False}))
 
     async def warm_up(self) -> None:
         """A triggerer's supervisor takes seconds over its first request, and reads no log line meanwhile.
@@ -116,9 +123,10 @@ class TabWriter:
             return
         with self._harmless():
             now, status = time.time(), status_of(state, history, position)
-            self._accelerators = max(self._accelerators, state.accelerators)
-            if self._accelerators:
-                status["accelerators"] = self._accelerators
+            if snapshot:
+                status["uid"] = uid_of(snapshot.job)
+            if snapshot and (asked := accelerators_asked(state, snapshot)):
+                status["asked"] = asked
             if status != self._status:
                 self._status = status
                 self._note(lambda view: view.see(state, status, now))
@@ -133,6 +141,23 @@ class TabWriter:
         if self._active and speaker.startswith("rank "):
             with self._harmless():
                 self._progress(reading, speaker)
+
+    def stalled(self, since: float | None) -> None:
+        if self._active and since != self._stalled_since:
+            self._stalled_since, now = since, time.time()
+            with self._harmless():
+                self._note(lambda view: view.stall(since, now))
+
+    def restarted(self, number: int, why: str) -> None:
+        if self._active:
+            now = time.time()
+            with self._harmless():
+                self._note(lambda view: view.restart(number, why, now))
+
+    def missed(self, speakers: Collection[str]) -> None:
+        if self._active and speakers:
+            with self._harmless():
+                self._note(lambda view: view.miss(speakers))
 
     async def close(self, outcome: Outcome | None) -> None:
         if not self._active:
@@ -152,16 +177,19 @@ class TabWriter:
             last.add_done_callback(_closing.discard)
             await asyncio.wait([last], timeout=_CLOSE_SECONDS if outcome else _CANCEL_SECONDS)
 
-    def ended(self, outcome: Outcome) -> Object:
-        """The job's last status. If the waiter could not write that, it is written now. Blocks."""
+    def ended(self, outcome: Outcome) -> Object | None:
+        """The job's last view. If the waiter could not write that, it is written now. Blocks."""
         with self._harmless():
             view = JobView.resume(self._xcom.get(VIEW_XCOM), self._attempt)
             if "error" not in view.status:
                 job = {key: getattr(outcome.job, key) for key in ("kind", "namespace", "name")}
-                view.end(_masked({"job": job, "message": "", **_ending(outcome)}), time.time())
+                ending = {"job": job, "message": "", "queue": outcome.queue, **_ending(outcome)}
+                view.end(masked(ending), time.time())
+                if view.training.heard_at is not None:
+                    view.status["is_cut_short"] = True
                 self._xcom.put(VIEW_XCOM, view.to_dict())
-            return view.status
-        return {}
+            return view.to_dict()
+        return None
 
     def _progress(self, reading: Reading, speaker: str) -> None:
         now, is_first = time.time(), self not in _training
@@ -229,7 +257,7 @@ class TabWriter:
         # A task that was cleared is on its next try before this one's waiter is cancelled.
         if is_last and dig(self._xcom.get(VIEW_XCOM), "attempt", default="") > self._attempt:
             return
-        self._xcom.put(VIEW_XCOM, shown | {"status": _masked(shown["status"])})
+        self._xcom.put(VIEW_XCOM, shown | {"status": masked(shown["status"])})
         self._stored = shown
 
     @contextmanager
@@ -263,6 +291,8 @@ def _ending(outcome: Outcome) -> Object:
         "run_seconds": outcome.run_seconds,
         "evictions": outcome.evictions,
         "restarts": outcome.restarts,
+        "accelerator_seconds": outcome.accelerator_seconds,
+        "lost_accelerator_seconds": outcome.lost_accelerator_seconds,
     }
 
 
@@ -276,16 +306,16 @@ def _manifest_text(job: Object) -> str:
     }
     shown = Mask(secrets_in(shown)).value(shown)
     return clipped(
-        yaml.safe_dump(_masked(shown), sort_keys=False, allow_unicode=True, width=120), _MAX_MANIFEST
+        yaml.safe_dump(masked(shown), sort_keys=False, allow_unicode=True, width=120), _MAX_MANIFEST
     )
 
 
-def _masked(value: Any, name: str | None = None) -> Any:
+def masked(value: Any, name: str | None = None) -> Any:
     """Hide what Airflow hides in a log, at any depth, and variables with names like a secret's."""
     if isinstance(value, dict):
         return {
-            key: _masked(each, value.get("name") if key == "value" else None) for key, each in value.items()
+            key: masked(each, value.get("name") if key == "value" else None) for key, each in value.items()
         }
     if isinstance(value, list):
-        return [_masked(each) for each in value]
+        return [masked(each) for each in value]
     return redact(value, name) if isinstance(value, str) else value

@@ -89,6 +89,12 @@ class JobLog:
         """Store it with the cursors, as the lines after them take it on from there."""
         return self._pace.to_dict()
 
+    @property
+    def cut_short(self) -> set[str]:
+        """The labels of the ranks whose logs could not be read to their ends."""
+        present = (s for s in self._sources if s.rank is not None and self._newest[s.rank] == s.uid)
+        return {source.label for source in present if self._relay.is_cut_short(source)}
+
     def follow(self, snapshot: Snapshot, state: JobState) -> None:
         running = state.phase is Phase.RUNNING
         if (running or state.terminal) and not self._pace.first_rank_tells and len(snapshot.pods) > 1:

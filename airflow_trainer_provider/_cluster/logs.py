@@ -87,6 +87,7 @@ class LogRelay:
         self._ended: set[str] = (
             set()
         )  # Followed to their end, so nothing is lost when the container is removed.
+        self._cut_short: set[str] = set()
         self._skipped = 0
         self.forbidden = False
 
@@ -104,6 +105,10 @@ class LogRelay:
         self._sources = {_key(source): source for source in (*sources, *late)}
         self._late = set(map(_key, late))
         self._resume()
+
+    def is_cut_short(self, source: LogSource) -> bool:
+        """Whether the last attempt to read to its end has failed."""
+        return self.forbidden or _key(source) in self._cut_short
 
     def leave(self, source: LogSource) -> None:
         """Stop reading it, short of its end."""
@@ -159,6 +164,7 @@ class LogRelay:
                     return None
             except NotFoundError:
                 self._read_whole[key] = source  # The pod is gone, and its log with it.
+                self._note_end(key, is_read=key in self._ended)
                 return None
             except ForbiddenError as error:
                 return self._give_up(error)
@@ -177,10 +183,12 @@ class LogRelay:
             source = self._sources.get(key, source)
 
     async def _catch_up(self, key: str, source: LogSource) -> None:
+        self._note_end(key, is_read=False)
         try:
             await retrying(lambda: self._read(key, source, follow=False), _DRAIN_SECONDS / 2)
         except NotFoundError:
-            pass  # Controllers delete the other ranks' pods when one fails.
+            # Controllers delete the other ranks' pods when one fails.
+            self._note_end(key, is_read=key in self._ended)
         except ForbiddenError as error:
             self._give_up(error)
         except (ApiError, UnavailableError) as error:
@@ -214,6 +222,7 @@ class LogRelay:
         if follow and not error and key in self._cursors:
             self._ended.add(key)
         removed = key in self._ended and (error or "").startswith(_REMOVED)
+        self._note_end(key, is_read=removed or not error)
         if error and not removed and key not in self._unreadable:
             self._unreadable.add(key)
             self._write(f"The node of {source.label} cannot serve its log: {error}")
@@ -221,6 +230,12 @@ class LogRelay:
             self._relay(key, source, reader, reader.finish())
             self._read_whole[key] = source
         return not error
+
+    def _note_end(self, key: str, *, is_read: bool) -> None:
+        if is_read:
+            self._cut_short.discard(key)
+        else:
+            self._cut_short.add(key)
 
     def _note_rotation(self, key: str, source: LogSource, since: str, beginning: bytes) -> None:
         """A resumed log repeats the second that we stopped in, unless that has been rotated away with what followed."""

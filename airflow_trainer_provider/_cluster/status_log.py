@@ -1,6 +1,7 @@
 """Says what a job is doing when that changes, and ever less often when it does not."""
 
 import time
+from collections.abc import Collection
 from typing import Any, Protocol, runtime_checkable
 
 from airflow_trainer_provider._cluster.wait_types import Outcome
@@ -40,6 +41,14 @@ class Spectator(Protocol):
 
     def heard(self, reading: Reading, speaker: str) -> None:
         """`speaker` is the label of the log's source, such as "rank 0"."""
+
+    def stalled(self, since: float | None) -> None:
+        """None while the job is not stalled."""
+
+    def restarted(self, number: int, why: str) -> None: ...
+
+    def missed(self, speakers: Collection[str]) -> None:
+        """The job has ended, and the ends of these logs could not be read."""
 
     async def close(self, outcome: Outcome | None) -> None: ...
 

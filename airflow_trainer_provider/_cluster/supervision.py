@@ -36,6 +36,7 @@ class Supervisor:
     def __init__(self, api: Api, limits: Limits, mask: Mask, status_log: StatusLog) -> None:
         self._api, self._limits, self._mask, self._status_log = api, limits, mask, status_log
         self.log: JobLog | None = None
+        self.stalled_since: float | None = None  # As of the last look, and whether or not it is acted on.
         self._examined: Cause | None = None
         self._warned_of_stall: float | None = None  # The one that began then.
         self._warned_of_nan = False
@@ -57,6 +58,10 @@ class Supervisor:
         if self.log and stalls_at is not None and stalls_at <= judgement.at and is_news:
             await self.log.confirm()
             pulse = self._pulse()
+            stalls_at = recovery.stalls_at(state, pulse, timeout)
+        self.stalled_since = (
+            pulse.quiet_since if stalls_at is not None and stalls_at <= judgement.at else None
+        )
         judgement = recovery.supervise(self.accounted(judgement), pulse, self._limits)
         if not isinstance(decision := judgement.decision, Wait):
             return judgement, None

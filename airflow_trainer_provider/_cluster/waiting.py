@@ -162,6 +162,7 @@ class Waiter:
         if snapshot and isinstance(judgement.decision, Wait):
             judgement, found = await self._supervisor.look(judgement, snapshot)
             self._history = judgement.history
+            self._show_stall()
         if not isinstance(judgement.decision, Wait):
             self._ending = judgement, snapshot, found
             return await self._end(*self._ending)
@@ -214,7 +215,7 @@ class Waiter:
         if isinstance(judgement.decision, Wait):
             self._status_log.state(state, position, self._history.evictions)
         if self._spectator:
-            ahead = round(time.time() - self._api.now())
+            ahead = self._seconds_ahead()
             history = replace(self._history, since=self._history.since + ahead)
             self._spectator.saw(state.shifted(ahead), history, snapshot, position)
         for error in watch.lesser_errors():
@@ -240,6 +241,15 @@ class Waiter:
             )
         if self._supervisor.log:
             self._supervisor.log.follow(snapshot, state)
+
+    def _show_stall(self) -> None:
+        if self._spectator:
+            since = self._supervisor.stalled_since
+            self._spectator.stalled(since and since + self._seconds_ahead())
+
+    def _seconds_ahead(self) -> int:
+        """Of this machine's clock, which a spectator goes by, over the cluster's."""
+        return round(time.time() - self._api.now())
 
     async def _move(self, queue: str, judgement: Judgement, snapshot: Snapshot) -> float:
         """The same job waits on in another queue, so it cannot run twice. Kueue refuses once it has started."""
@@ -316,8 +326,10 @@ class Waiter:
                 else "A new job takes this one's place."
             )
             self._status_log.warn(f"{count} {how}\n{outcome.error}")
+            headline = str(outcome.error).partition("\n")[0][:_FAULT_LENGTH]
+            if self._spectator:
+                self._spectator.restarted(outcome.restarts, headline)
             if renewed:
-                headline = str(outcome.error).partition("\n")[0][:_FAULT_LENGTH]
                 faults = *renewed.faults[1 - _FAULTS_KEPT :], f"Restart {outcome.restarts}: {headline}"
                 self._history, self._ending = replace(renewed, faults=faults), None
                 await self._save(now=True)
@@ -327,6 +339,8 @@ class Waiter:
         else:
             self._status_log.waiting(judgement.state.message)
 
+        if self._spectator and log and not outcome.replaceable:
+            self._spectator.missed(log.cut_short)
         if _plainly_succeeded(judgement, snapshot):
             # The job itself says as much, so this can trail.
             self._observer.see_through(self._save(now=True))

@@ -1,6 +1,7 @@
 """What the Training tab shows of one job: bounded JSON that outlives the job."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from airflow_trainer_provider._lifecycle.curve import TrainingProgress
@@ -8,7 +9,7 @@ from airflow_trainer_provider._lifecycle.job_history import JobHistory
 from airflow_trainer_provider._lifecycle.pods import Pod, ranked
 from airflow_trainer_provider._lifecycle.queueing import position_range
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
-from airflow_trainer_provider._lifecycle.state import JobState, Phase
+from airflow_trainer_provider._lifecycle.state import JobState, Phase, Reason
 from airflow_trainer_provider._objects import Object, dig
 
 FORMAT = 1
@@ -17,11 +18,14 @@ MANIFEST_XCOM = "training_manifest"
 
 MAX_PODS = 32
 MAX_STAGES = 100
+MAX_FAULTS = 10
 MAX_TEXT = 6000
 
 _STAGES = ("queued", "starting", "running")
 _SETBACKS = ("evictions", "restarts")
-_STANDS_FOR = {"evicted": "queued", "restarted": "starting"}
+_COUNTS = (*_SETBACKS, "queued_seconds", "run_seconds", "accelerator_seconds", "lost_accelerator_seconds")
+_STANDS_FOR = {"evicted": "queued", "restarted": "starting", "stalled": "running"}
+_OF_THE_TRY = ("first_uid", "began", "faults", "earlier_jobs")  # In the status, and not of one job.
 
 
 def clipped(text: str, limit: int = MAX_TEXT) -> str:
@@ -48,6 +52,9 @@ def status_of(state: JobState, history: JobHistory, position: int | None) -> Obj
         "since": history.since,
         "queued_seconds": history.past_queued,
         "run_seconds": history.past_run,
+        "accelerator_seconds": history.ledger.spent(history.past_run),
+        "lost_accelerator_seconds": history.ledger.lost,
+        **({"accelerators": history.ledger.accelerators} if history.ledger.accelerators else {}),
     }
 
 
@@ -87,8 +94,12 @@ class JobView:
     training: TrainingProgress = field(default_factory=TrainingProgress)
 
     def see(self, state: JobState, status: Object, now: float) -> None:
-        if "error" in self.status and not state.terminal:  # The task has gone on to its next job.
-            self.status = {}
+        is_another_job = "uid" in status and status["uid"] != self.status.get("uid")
+        if "error" in self.status and (is_another_job or not state.terminal):
+            self._begin_next_job()
+        if state.reason is Reason.DELETED and "since" in self.status:
+            status = self._without_job(status)
+            state = replace(state, since=status["since"])
         evicted, restarted = (status[key] > self.status.get(key, status[key]) for key in _SETBACKS)
         if evicted or restarted or state.phase in (Phase.PENDING, Phase.QUEUED, Phase.STARTING):
             self.training.pause()
@@ -98,11 +109,55 @@ class JobView:
             self._enter("restarted", None if state.phase is Phase.RUNNING else state.since, now)
         self._catch_up(state, now)
         self.status |= status
+        if began := next((at for stage, at in self.timeline if stage == "running"), None):
+            self.status.setdefault("began", began)
+        if "uid" in status:
+            self.status.setdefault("first_uid", status["uid"])
+
+    def stall(self, since: float | None, now: float) -> None:
+        """None once the job makes progress again."""
+        stage, began = self.timeline[-1] if self.timeline else ("", 0.0)
+        if since is not None and stage == "running":
+            self._enter("stalled", max(since, began), now)
+        elif since is None and stage == "stalled":
+            self._enter("running", now, now)
+
+    def restart(self, number: int, why: str, now: float) -> None:
+        earlier = [fault for fault in self.status.get("faults", ()) if fault[0] != number]
+        self.status["faults"] = [*earlier, [number, now, clipped(why)]][-MAX_FAULTS:]
+
+    def miss(self, speakers: Collection[str]) -> None:
+        """The ends of these logs could not be read, so the last numbers may not be the final ones."""
+        if ("rank 0" if self.training.speaker is None else self.training.speaker) in speakers:
+            self.status["is_cut_short"] = True
 
     def end(self, ending: Object, now: float) -> None:
         if not self.timeline or self.timeline[-1][0] not in (Phase.SUCCEEDED, Phase.FAILED):
             self._enter(ending["phase"], now, now)
-        self.status |= ending | {"clock": "stopped", "position": None}
+        if self.status.get("ended_unseen"):
+            ending = {key: value for key, value in ending.items() if key not in _COUNTS}
+        self.status |= ending | {"clock": "stopped", "since": self.timeline[-1][1], "position": None}
+
+    def _without_job(self, status: Object) -> Object:
+        """A job that is deleted while nobody watches takes its history along. It lasted at least as long as shown."""
+        shown, status = self.status, status | {"queue": self.status.get("queue")}
+        if status["queued_seconds"] or status["run_seconds"]:
+            return status
+        at = max(self.timeline[-1][1], shown["since"], self.training.heard_at or 0)
+        counts = {key: shown.get(key, 0) for key in _COUNTS}
+        if shown["clock"] == "run":
+            counts["run_seconds"] += at - shown["since"]
+            counts["accelerator_seconds"] += (at - shown["since"]) * shown.get("accelerators", 0)
+        return status | counts | {"since": at, "ended_unseen": True}
+
+    def _begin_next_job(self) -> None:
+        """A job that follows a success has clocks of its own, and the page adds the earlier ones to them."""
+        last, self.status = self.status, {key: self.status[key] for key in _OF_THE_TRY if key in self.status}
+        if not last["error"]:
+            self.status["earlier_jobs"] = {
+                clock: dig(last, "earlier_jobs", clock, default=0.0) + last[clock]
+                for clock in ("queued_seconds", "run_seconds")
+            }
 
     def _catch_up(self, state: JobState, now: float) -> None:
         """Add the present stage, and those that the job went through between two looks."""
@@ -117,6 +172,8 @@ class JobView:
             if (at := starts[skipped]) is not None and at >= began:
                 self._enter(skipped, at, now)
         at = starts.get(stage)
+        if state.terminal and state.since is not None:  # Where the run clock stops, however late we look.
+            at = max(state.since, self.timeline[-1][1] if self.timeline else 0.0)
         self._enter(stage, at if at is not None and at >= began else state.since, now)
 
     def _enter(self, stage: str, at: float | None, now: float) -> None:

@@ -21,6 +21,8 @@ from airflow_trainer_provider._airflow.compat import (
     AirflowRescheduleException,
     AirflowTaskTimeout,
 )
+from airflow_trainer_provider._airflow.erasure import keep_tries
+from airflow_trainer_provider._airflow.failures import NotesFailures
 from airflow_trainer_provider._airflow.metrics import emit
 from airflow_trainer_provider._airflow.secrets import secrets_in
 from airflow_trainer_provider._airflow.session import Interrupted, Session, namespace_for
@@ -54,8 +56,10 @@ Cleanup = Literal["on_success", "always", "never"]
 # Past its deadline by this much, a task is taken back from the triggerer.
 _TRIGGER_LATENESS = timedelta(seconds=60)
 
+keep_tries()
 
-class JobOperator(TextSafeTemplates, BaseOperator):
+
+class JobOperator(NotesFailures, TextSafeTemplates, BaseOperator):
     """A subclass says what to submit, in `_target` and `_plan`. The arguments are in docs/operators.md."""
 
     template_fields: Sequence[str] = ("namespace", "kubernetes_conn_id")
@@ -149,10 +153,18 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         """Whether the job itself keeps an earlier one's pods from writing its files."""
         return False
 
+    def _runs_own_code(self) -> bool:
+        """Whether the job is the user's program, so that they can make it print its progress."""
+        return True
+
     def _outlives_task(self, kind: str) -> bool:
         return not self.wait or kind == "RayCluster"
 
     def execute(self, context: "Context") -> Object:
+        if context.get("task_reschedule_count"):
+            from airflow_trainer_provider._airflow.tries import restore_view
+
+            restore_view(claim_for(context))
         return self._run(context, defer=self.deferrable)
 
     def execute_complete(self, context: "Context", event: Object) -> Object:
@@ -221,7 +233,7 @@ class JobOperator(TextSafeTemplates, BaseOperator):
                 job = session.persist(lambda api: submitting(api, kind, namespace, claim, plan, replacing))
                 assignment = self._assignment(job)
                 context["ti"].xcom_push(JOB_XCOM, {"format": 1, **asdict(assignment.job)})
-                TabWriter(claim).submitted(job)
+                TabWriter(claim).submitted(job, is_own_code=self._runs_own_code())
                 if not self.wait:
                     return Outcome(assignment.job, "pending")
                 patience = defer_after() if defer and not KINDS[kind].ending(job) else math.inf
@@ -237,7 +249,8 @@ class JobOperator(TextSafeTemplates, BaseOperator):
                 # In the first case SIGKILL follows in 5 seconds, so nothing else is done before the stop.
                 if (state := session.insist(ask(task_state, claim))) in ENDED | {"restarting"}:
                     session.insist(stop())
-                    raise JobFailedError(f"The task is {state}, so its job was stopped.") from None
+                    how = "cleared" if state == "restarting" else f"marked {state}"
+                    raise JobFailedError(f"The task was {how}, so its job was stopped.") from None
                 self.log.info(
                     "This worker is stopping. The job carries on, and another worker will wait for it."
                 )
@@ -338,6 +351,7 @@ class JobOperator(TextSafeTemplates, BaseOperator):
 
     def _finish(self, context: "Context", outcome: "Outcome") -> Object:
         from airflow_trainer_provider._airflow.tab import TabWriter
+        from airflow_trainer_provider._airflow.tries import note_usage
         from airflow_trainer_provider._cluster.stopping import claimed_by, delete_job
 
         claim = claim_for(context)
@@ -357,7 +371,8 @@ class JobOperator(TextSafeTemplates, BaseOperator):
         if self.cleanup == "always":
             self.on_failure_callback = [*self.on_failure_callback, clean_up]
             self.on_retry_callback = [*self.on_retry_callback, clean_up]
-        TabWriter(claim).ended(outcome)
+        if view := TabWriter(claim).ended(outcome):
+            note_usage(claim, view)
         emit(claim, outcome)
         return result_of(outcome)
 

@@ -16,6 +16,7 @@ from airflow_trainer_provider._airflow.tasks import (
     is_supervised,
     task_state,
 )
+from airflow_trainer_provider._airflow.tries import note_failure
 from airflow_trainer_provider._cluster.retries import retrying
 from airflow_trainer_provider._cluster.status_log import Log
 from airflow_trainer_provider._cluster.stopping import stop_attempt
@@ -63,5 +64,8 @@ class Follower:
             return
         async with self.backend.shared_observer() as observer:
             stop = partial(stop_attempt, observer.api, job.kind, job.namespace, claim)
-            if await retrying(stop, api_patience()):
-                self._log.info("Deleted %s, as its task has ended.", job)
+            if not await retrying(stop, api_patience()):
+                return
+            self._log.info("Deleted %s, as its task has ended.", job)
+        if state in ENDED - {"removed"}:  # After a clear, the XCom may be the next try's by now.
+            await ask(note_failure, claim, f"The task was marked {state}, so its job was stopped.")

@@ -4,12 +4,16 @@ import asyncio
 import json
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from airflow.sdk.execution_time import task_runner
-from airflow.sdk.execution_time.comms import SetXCom, XComResult
+from airflow.sdk.execution_time.comms import DeleteXCom, SetXCom, XComResult
+from airflow.sdk.execution_time.context import set_current_context
+from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_trainer_provider._airflow import tab
+from airflow_trainer_provider._airflow.compat import AirflowSkipException
 from airflow_trainer_provider._airflow.tab import TabWriter
 from airflow_trainer_provider._cluster.jobs import JobRef
 from airflow_trainer_provider._cluster.ownership import Claim
@@ -18,9 +22,11 @@ from airflow_trainer_provider._lifecycle.job_history import JobHistory
 from airflow_trainer_provider._lifecycle.progress_parsing import Reading
 from airflow_trainer_provider._lifecycle.snapshot import gather
 from airflow_trainer_provider._lifecycle.state import JobState, Phase
+from airflow_trainer_provider.operators import TrainJobOperator
 from tests.lifecycle.objects import exited, pod, running, trainjob
 
 CLAIM = Claim("test", "dag", "run", "train", -1, try_number=1, max_tries=0, attempt="b")
+TASK = {"dag_id": "dag", "run_id": "run", "task_id": "train", "map_index": -1}
 QUEUED = JobState("TrainJob", "ml", "sft", Phase.QUEUED)
 RUNNING = replace(QUEUED, phase=Phase.RUNNING)
 SUCCESS = Outcome(JobRef("TrainJob", "ml", "sft"), "succeeded")
@@ -41,6 +47,8 @@ class Supervisor:
         if isinstance(message, SetXCom):
             self.values[message.task_id, message.key] = json.loads(json.dumps(message.value, allow_nan=False))
             self.writes += 1
+        if isinstance(message, DeleteXCom):
+            del self.values[message.task_id, message.key]
         return XComResult(key=message.key, value=self.values.get((message.task_id, message.key)))
 
     @property
@@ -147,6 +155,7 @@ async def test_the_worker_ends_a_view_that_its_waiter_could_not(supervisor):
         [1, 2],
         "succeeded",
     )
+    assert supervisor.view["status"]["is_cut_short"]
 
 
 async def test_with_no_supervisor_nothing_is_started(monkeypatch):
@@ -200,3 +209,48 @@ async def test_all_wait_for_the_supervisors_first_answer_even_if_it_is_a_failure
     supervisor.awake.set()
     await asyncio.gather(*warming)
     assert (done, supervisor.faults) == (set(), 1)
+
+
+def begin_a_try(supervisor):
+    for _, key in list(supervisor.values):
+        XCom.delete(key=key, **TASK)
+    return {key for _, key in supervisor.values}
+
+
+async def test_a_view_is_saved_from_erasure_and_nothing_else_is(supervisor):
+    train(writer := TabWriter(CLAIM), 1, 2)
+    await writer.close(SUCCESS)
+    view = supervisor.view
+    supervisor.values["train", "training_set"] = "the user's"
+    for _ in range(2):
+        assert begin_a_try(supervisor) == {"training_tries", "training_usage"}
+    assert supervisor.values["train", "training_tries"]["tries"] == [{"attempt": "b", "view": view}]
+
+
+@pytest.mark.parametrize("faults", [0, 1])
+def test_a_users_own_value_under_our_key_is_erased_even_if_it_cannot_be_read(supervisor, faults):
+    supervisor.values["train", "training"], supervisor.faults = {"format": 1, "rows": 5}, faults
+    assert begin_a_try(supervisor) == set()
+
+
+@pytest.mark.parametrize(
+    ("error", "noted"), [(KeyError("lr"), ["KeyError: 'lr'"]), (AirflowSkipException("no need"), [])]
+)
+def test_only_what_a_subclass_lets_out_is_why_the_try_failed(supervisor, error, noted):
+    class Failing(TrainJobOperator):
+        def execute(self, context):
+            raise ValueError("caught")
+
+    class Catching(Failing):
+        def execute(self, context):
+            try:
+                super().execute(context)
+            except ValueError:
+                raise error from None
+
+    task = Catching(task_id="train", image="shell")
+    context = {"task": task, "ti": SimpleNamespace(**TASK, id="b", try_number=1, max_tries=0)}
+    with set_current_context(context), pytest.raises(type(error)):
+        task.execute(context)
+    assert [value["error"] for value in supervisor.values.values()] == noted
+    assert supervisor.writes == len(noted)

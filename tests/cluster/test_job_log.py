@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_trainer_provider._cluster.api import ForbiddenError, UnavailableError
+from airflow_trainer_provider._cluster import logs
+from airflow_trainer_provider._cluster.api import ForbiddenError, NotFoundError, UnavailableError
 from airflow_trainer_provider._cluster.job_log import JobLog
 from airflow_trainer_provider._cluster.masking import Mask
 from airflow_trainer_provider._lifecycle.assess import assess
@@ -175,6 +176,19 @@ async def test_a_removed_container_is_worth_a_word_only_if_its_log_was_not_read_
     cluster.fault = b"unable to retrieve container logs for containerd://1"
     await log.drain()
     assert any("cannot serve its log" in line for line in cluster.shown) is not ended
+    assert log.cut_short == (set() if ended else {"rank 0"})
+
+
+@pytest.mark.parametrize(
+    "fault", [None, UnavailableError("away"), ForbiddenError("no"), NotFoundError("gone")]
+)
+async def test_a_log_whose_end_cannot_be_read_is_cut_short(cluster, fault, monkeypatch):
+    monkeypatch.setattr(logs, "_DRAIN_SECONDS", 0.2)
+    log = await cluster.open()
+    await cluster.train(range(1, 6))
+    cluster.fault = fault
+    await log.drain()
+    assert log.cut_short == ({"rank 0"} if fault else set())
 
 
 async def test_a_connection_that_died_in_silence_is_no_stall(cluster):

@@ -2,9 +2,11 @@ import json
 
 import pytest
 
-from airflow_trainer_provider._lifecycle.assess import assess
-from airflow_trainer_provider._lifecycle.job_history import JobHistory, advance
+from airflow_trainer_provider._lifecycle.assess import assess, deleted
+from airflow_trainer_provider._lifecycle.curve import TrainingProgress
+from airflow_trainer_provider._lifecycle.job_history import Clock, JobHistory, advance
 from airflow_trainer_provider._lifecycle.job_view import MAX_PODS, JobView, pods_of, status_of
+from airflow_trainer_provider._lifecycle.ledger import Ledger
 from airflow_trainer_provider._lifecycle.queueing import position_range
 from airflow_trainer_provider._lifecycle.snapshot import gather
 from airflow_trainer_provider._lifecycle.state import JobState, Phase
@@ -89,3 +91,50 @@ def test_a_restart_shows_on_the_timeline_and_is_no_eviction(counted_while):
     assert view.timeline[1] == ["restarted", T0 + 10]
     assert view.timeline[-1] == ["running", T0 + 20]
     assert (view.status["restarts"], "evicted" in stages(view)) == (1, False)
+
+
+def look(view, phase, at, *, seen=None, history=None, **status):
+    state = JobState("TrainJob", "ml", "sft", Phase(phase), since=T0 + at)
+    view.see(state, status_of(state, history or JobHistory(), None) | status, T0 + (seen or at))
+
+
+def test_a_stall_lasts_from_the_last_progress_to_the_next():
+    look(view := JobView("a"), "running", 0)
+    view.stall(T0 + 5, T0 + 65)
+    look(view, "running", 0, seen=70)
+    view.stall(None, T0 + 80)
+    assert view.timeline == [["running", T0], ["stalled", T0 + 5], ["running", T0 + 80]]
+
+
+def test_a_job_ends_when_it_ended_however_late_that_is_seen():
+    look(view := JobView("a"), "running", 10)
+    look(view, "failed", 9, seen=500)
+    assert view.timeline[-1] == ["failed", T0 + 10]
+
+
+def test_a_job_that_was_deleted_unseen_keeps_the_time_that_it_was_seen_to_run():
+    history = JobHistory(clock=Clock.RUN, since=T0, past_queued=7, ledger=Ledger(accelerators=2))
+    look(view := JobView("a"), "running", 0, history=history, queue="training")
+    view.training.heard_at = T0 + 180
+    gone = deleted("TrainJob", "ml", "sft")
+    view.see(gone, status_of(gone, advance(JobHistory(), gone, T0 + 900), None), T0 + 900)
+    view.end({"phase": "failed", "error": "gone", "run_seconds": 0, "accelerator_seconds": 0}, T0 + 900)
+    assert view.timeline == [["running", T0], ["failed", T0 + 180]]
+    shown = [view.status[key] for key in ("queue", "queued_seconds", "run_seconds", "accelerator_seconds")]
+    assert shown == ["training", 7, 180, 360]
+
+
+def test_the_clocks_of_a_tasks_jobs_add_up_even_if_one_is_first_seen_at_its_end():
+    view = JobView("a")
+    for uid, phase in (("x", "running"), ("y", "succeeded"), ("z", "running")):
+        look(view, phase, 0, uid=uid)
+        view.end({"phase": "succeeded", "error": None, "queued_seconds": 1, "run_seconds": 10}, T0)
+    assert view.status["earlier_jobs"] == {"queued_seconds": 2, "run_seconds": 20}
+    assert (view.status["first_uid"], view.status["uid"]) == ("x", "z")
+
+
+@pytest.mark.parametrize(("unread", "matters"), [("rank 3", True), ("rank 0", False)])
+def test_only_the_log_that_draws_the_curve_can_cut_it_short(unread, matters):
+    view = JobView("a", training=TrainingProgress(speaker="rank 3"))
+    view.miss({unread})
+    assert view.status.get("is_cut_short", False) is matters

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from airflow_trainer_provider import _plugin
 from airflow_trainer_provider._lifecycle.job_view import JobView
 from airflow_trainer_provider._lifecycle.progress_parsing import Reader
+from tests.plugin.test_tries import levels
 from tests.support.browser import browsing
 
 pytestmark = pytest.mark.cluster  # Where the browser is.
@@ -82,3 +83,45 @@ def test_restarts_and_a_lost_node_are_shown(show):
     expect(show({}, reason="Stalled", phase="failed").locator(".heading")).to_contain_text(
         "FailedtrainStalled"
     )
+
+
+def test_a_job_with_no_curve_offers_a_line_that_gives_one(show, capsys):
+    page = show({})
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button")).to_have_text("Copied")
+    exec(page.evaluate("getSelection().toString()"), {"json": json, "step": 3, "total_steps": 9, "loss": 0.5})
+    reading = Reader().read(capsys.readouterr().out.strip())
+    assert (reading.at, reading.total, reading.metrics) == (3, 9, {"loss": 0.5})
+
+
+def test_numbers_from_a_log_that_was_cut_short_are_not_shown_as_final(show):
+    page = show({29: 1.5}, phase="succeeded", is_cut_short=True)
+    expect(page.locator(".notice.warning")).to_contain_text("may not be the final ones")
+    expect(page.locator(".tiles")).to_contain_text("last read at step 29 of 100Last loss read1.5")
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [(1_234_560, 1_234_590), (1e-7, 3e-7), (-0.02, 0.03), (1, 1e30), (2.5, 2.5), (0, 0), (9e8, 4e12)],
+)
+def test_the_labels_of_an_axis_differ_and_stay_inside_the_card(show, losses):
+    labels = levels(show(dict(enumerate(losses, 1))).locator(".loss"))
+    assert len(set(labels)) == len(labels) >= 3
+
+
+def test_the_exception_is_in_sight_above_a_long_summary(show):
+    log = [
+        *(f"step {step}" for step in range(45)),
+        "KeyError: 'labels'",
+        *["=" * 20] * 30,
+        "ChildFailedError:",
+    ]
+    error = [
+        "It exited with code 1.",
+        "The first error, in pod p: KeyError: 'labels'",
+        "The log of p ends:",
+        *log,
+    ]
+    exception = show({}, phase="failed", error="\n".join(error)).locator("mark")
+    expect(exception).to_have_text("KeyError: 'labels'")
+    expect(exception).to_be_in_viewport(ratio=1)

@@ -11,8 +11,6 @@ from tests.support.sandbox import condition, wait_until
 
 pytestmark = pytest.mark.cluster
 
-MARKUP = "<img src=x onerror=alert(1)>"
-
 
 def take_the_quota(namespace):
     container = {"name": "hog", "image": "shell", "command": ["sleep", "900"]}
@@ -34,7 +32,7 @@ def take_the_quota(namespace):
 
 
 def expect_points(browser, count):
-    line = browser.tab.locator("[data-name=Training] polyline")
+    line = browser.tab.locator("main > .loss [data-name=Training] polyline")
     expect(line).to_have_attribute("points", re.compile(rf"^(\S+ ){{{count - 1}}}\S+$"))
 
 
@@ -98,25 +96,6 @@ def test_a_job_triggered_from_its_form_is_seen_from_the_queue_to_success(site, b
     assert sent["queue_time"] == pytest.approx(1000 * result["queued_seconds"], abs=100)
     assert sent["run_time"] == pytest.approx(1000 * result["run_seconds"], abs=100)
     assert sent["accelerator_seconds"] == pytest.approx(2 * result["run_seconds"], abs=1)
-
-
-def test_a_sweep_shows_its_leaderboard_and_curves_and_markup_stays_text(site, browser):
-    run = site.airflow.trigger("sweep", "first+sweep")
-    assert run.ends() == "success"
-    browser.open(f"/dags/sweep/runs/{run.id}/plugin/training-run")
-    tab = browser.tab
-    expect(tab.locator(".leaderboard tbody tr")).to_have_text(
-        [re.compile("Trial 0.*Succeeded"), re.compile("Trial 1.*Failed")]
-    )
-    expect(tab.locator(".leaderboard .why")).to_have_text(MARKUP)
-    expect(tab.locator(".chart polyline")).to_have_count(2)
-    assert tab.locator("img").count() == 0
-
-    tab.get_by_role("link", name="Trial 1").click()
-    expect(tab.locator(".notice.error b")).to_contain_text(f"exited with code 1: {MARKUP}")
-    expect_points(browser, 6)
-    assert tab.locator("img").count() == 0
-    assert_self_contained(browser)
 
 
 @pytest.mark.oldest

@@ -30,7 +30,17 @@ def test_deferred_jobs_share_a_triggerer_and_show_in_the_tab(site, browser):
 
     browser.open(f"/dags/crowd/runs/{run.id}/plugin/training-run")
     expect(browser.tab.locator(".chart polyline")).to_have_count(3)
+
+    browser.open(f"/dags/crowd/runs/{run.id}/tasks/endless/plugin/training")
+    expect(browser.tab.locator(".notice")).to_contain_text("The task was marked failed")
+    run.clear("endless")
+    expect(browser.tab.locator(".heading")).to_contain_text("Try 2")
+    run.reaches("deferred", "endless")
+    run.mark("failed", "endless")
+    expect(browser.tab.locator(".tries summary")).to_contain_text("Try 1FailedThe task was marked failed")
+    expect(browser.tab.locator(".tries summary")).to_contain_text("Step 3 of 100")
+    wait_until(lambda: not site.namespace.list("TrainJob"), "the second try's job to go")
     assert_self_contained(browser)
     assert site.airflow.triggerers[-1].poll() is None
-    for sign_of_trouble in ("this worker takes over", "may be out of date"):
-        assert sign_of_trouble not in run.log()
+    for sign_of_trouble in ("this worker takes over", "The Training tab may"):
+        assert sign_of_trouble not in run.log() + run.log("endless")

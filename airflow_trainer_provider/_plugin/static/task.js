@@ -1,64 +1,77 @@
-// One job.
+// One task: its present try, and below that the earlier ones.
 
-import { chart, legend } from "./chart.js";
-import { bar, capital, card, clock, duration, empty, fractionOf, hasEnded, html, isLive, number, percent, pill, statePill, swatch, table, tile, time } from "./parts.js";
+import { CUT_SHORT, hasCurve, lossCard, timelineCard, timelineOf } from "./job.js";
+import { bar, capital, card, clock, duration, empty, fractionOf, hasEnded, html, isLive, link, number, percent, pill, plural, problem, statePill, table, tile, time } from "./parts.js";
+import { triesCard } from "./tries.js";
 
 const QUIET_SECONDS = 300;
 const POD_TONES = { Pending: "starting", Running: "running", Succeeded: "succeeded", Failed: "failed", Stopping: "evicted", Lost: "blocked" };
-const LOSSES = [
-  { key: "loss", name: "Training", color: "var(--line-0)", banded: true },
-  { key: "validation_loss", name: "Validation", color: "var(--line-1)", dotted: true },
-];
+const PROGRESS_LINE = 'print(json.dumps({"airflow_trainer": 1, "step": step, "total": total_steps, "loss": float(loss)}), flush=True)';
 
-export function taskSections({ job, manifest, now }) {
-  if (!job?.view) return [[nothing, Boolean(manifest)], [manifestCard, manifest]];
-  const { status, timeline, training } = job.view;
-  const until = isLive(job) ? now : job.written_at;
+export function taskSections({ job, tries = [], reused, manifest, is_own_code: isOwnCode = true, now }) {
+  const reuse = reused ? [[reuseNotice, reused.text, reused.run_id && { ...job, view: null, run_id: reused.run_id }]] : [];
+  if (!job?.view || job.earlier_try) {
+    return [
+      ...(reused ? reuse : [[withoutJob, job?.task_state, job?.failure, Boolean(manifest) && !job?.earlier_try, tries.length > 0]]),
+      ...(hasCurve(reused?.training) ? [[lossCard, reused.training]] : []),
+      [triesCard, tries, !reused && !job?.failure],
+      [manifestCard, manifest],
+    ];
+  }
+  const { status, training } = job.view;
+  const drawn = !hasCurve(training) && hasCurve(reused?.training) ? reused.training : training;
+  const hasRun = job.view.timeline.some(([stage]) => stage === "running") || status.phase === "running";
+  const lacksCurve = isOwnCode && hasRun && !(hasCurve(drawn) || training.not_finite || status.is_cut_short || reused);
   return [
-    [heading, { ...job, written_at: null, view: { status } }],
+    [heading, { ...job, written_at: null, view: { status, timeline: job.view.timeline } }, tries.length > 0],
+    ...reuse,
     [staleness, job],
-    [problem, status.error ?? ((status.blocked || status.phase === "failed") && status.message), status.phase],
+    [trouble, status.error ?? ((status.blocked || status.phase === "failed") && status.message), status.phase === "failed" ? "error" : "warning"],
+    [trouble, status.is_cut_short && CUT_SHORT, "warning"],
     [tiles, job, isLive(job) ? now : 0],
-    [lossCard, training, status.phase === "running" && isLive(job)],
-    [timelineCard, timeline, hasEnded(job) ? null : until],
+    lacksCurve ? [howToGetACurve, isLive(job)] : [lossCard, drawn],
+    [timelineCard, ...timelineOf(job, now)],
+    [triesCard, tries, false],
     [podsCard, status.pods, status.pod_count, !isLive(job)],
     [manifestCard, manifest],
   ];
 }
 
-function nothing(submitted) {
-  return submitted
-    ? empty("The job has been submitted", "Its state appears here once it is being watched. A task with wait=False does not watch it.")
-    : empty("No training job here", "When this task submits a job, its place in the queue, its progress and its loss appear here.");
+const trouble = (text, tone) => (text ? problem(text, tone) : null);
+
+const inWords = (state) => (state ?? "cleared").replaceAll("_", " ");
+
+function withoutJob(state, failure, submitted, wasTried) {
+  if (failure) return problem(failure);
+  if (submitted) return empty("The job has been submitted", "Its state appears here once it is being watched. A task with wait=False does not watch it.");
+  if (wasTried) return html("p", { class: "notice" }, `The task's state is "${inWords(state)}", and it has no job at present.`);
+  if (state === "failed") return empty("This task failed with no training job", "Its log says why.");
+  return empty("No training job here", "When this task submits a job, its place in the queue, its progress and its loss appear here.");
 }
 
-function heading(job) {
+const reuseNotice = (text, origin) => html("p", { class: "notice reused" }, text, " ", origin && link(origin, "Go to that run."));
+
+function heading(job, wasTried) {
   const { job: { kind, namespace, name }, reason, message, blocked, phase } = job.view.status;
   const said = message.replace(`${kind} ${namespace}/${name}`, "It");
   return html("header", { class: "heading" },
-    html("div", {}, statePill(job), html("h1", {}, name), reason && html("code", {}, reason), html("span", { class: "aside" }, `${kind} in ${namespace}`)),
+    html("div", {}, statePill(job), html("h1", {}, name), reason && html("code", {}, reason),
+      html("span", { class: "aside" }, wasTried && `Try ${job.try_number} · `, `${kind} in ${namespace}`)),
     said && !blocked && phase !== "failed" && !/^It (is running|succeeded)\.$/.test(said) && html("p", {}, said));
 }
 
 function staleness(job) {
-  if (job.earlier_try) return html("p", { class: "notice" }, "This is the job of an earlier try.");
   if (hasEnded(job) || isLive(job)) return null;
-  const state = (job.task_state ?? "cleared").replaceAll("_", " ");
-  return html("p", { class: "notice" }, `The task's state is "${state}". This is its job as last seen, on ${time(job.written_at)}.`);
-}
-
-function problem(text, phase) {
-  if (!text) return null;
-  const [first, ...rest] = text.split("\n");
-  const more = rest.join("\n").trim();
-  return html("div", { class: `notice ${phase === "failed" ? "error" : "warning"}` }, html("b", {}, first), more && html("pre", {}, more));
+  const notice = problem(job.failure ?? `The task's state is "${inWords(job.task_state)}".`, job.task_state === "failed" ? "error" : "");
+  notice.append(html("p", {}, `This is the job as it was last seen, on ${time(job.written_at)}.`));
+  return notice;
 }
 
 function progressTile(job) {
   const { unit, at, total } = job.view.training;
   const fraction = fractionOf(job);
   let where = at === null || unit === "percent" ? "" : `${unit} ${number(at)}${total ? ` of ${number(total)}` : ""}`;
-  if (where && fraction === 1 && at < total) where = `last logged at ${where}`;
+  if (where && fraction === 1 && at < total) where = `last ${job.view.status.is_cut_short ? "read" : "logged"} at ${where}`;
   if (fraction === null) return where && tile("Progress", capital(where), "of an unknown total");
   return tile("Progress", `${percent(fraction)}%`, where, bar(fraction));
 }
@@ -79,40 +92,26 @@ function tiles(job, now) {
     low && tile("Place in the queue", low === high ? number(low) : `${number(low)} to ${number(high)}`, low === 1 ? "next in line" : ""),
     progressTile(job),
     isLive(job) && status.phase === "running" && remainingTile(training, now),
-    loss !== undefined && tile("Loss", number(loss), validation !== undefined && `validation ${number(validation)}`),
+    loss !== undefined && tile(status.is_cut_short ? "Last loss read" : "Loss", number(loss), validation !== undefined && `validation ${number(validation)}`),
     training.not_finite > 0 && tile("NaN losses", number(training.not_finite), `last at ${training.unit} ${number(training.not_finite_at.at(-1)[1])}`),
     wins !== undefined && tile("Win rate", number(wins), "on held-out rows"),
     tile("Queue time", duration(clock(job, "queue", now)), status.queue && `in ${status.queue}`),
-    tile("Run time", duration(ran), devices && `on ${devices} accelerator${devices > 1 ? "s" : ""}`),
+    tile("Run time", duration(ran), status.ended_unseen ? "or longer, as its end was not seen" : devices && `on ${plural(devices, "accelerator")}`),
     tile("Evictions", status.evictions),
     status.restarts > 0 && tile("Restarts", status.restarts));
 }
 
-function lossCard({ curves, metrics, unit, total, source, not_finite_at: marks = [] }, running) {
-  const lines = LOSSES.map((line) => ({ ...line, points: curves[line.key] ?? [] })).filter((line) => line.points.length);
-  if (!lines.length) {
-    const how = "It is read from the logs of the common training frameworks, from JSON progress lines and from trainerStatus.";
-    return running && !marks.length && card("loss", "Loss", null, empty("No loss reported yet", how));
-  }
-  const others = Object.entries(metrics).filter(([name]) => !LOSSES.some((line) => line.key === name));
-  const named = marks.length ? [...lines, { name: "NaN", color: "var(--failed)" }] : lines;
-  return card("loss", "Loss", legend(named), chart(lines, unit, total, marks),
-    html("footer", {}, others.map(([name, value]) => html("span", {}, `${name.replaceAll("_", " ")} `, html("b", {}, number(value)))),
-      html("span", { class: "aside" }, `from ${source === "airflow_trainer" ? "the job's progress lines" : source}`)));
-}
-
-function timelineCard(timeline, until) {
-  const stages = timeline
-    .map(([name, began], index) => ({ name, began, seconds: Math.max(0, (timeline[index + 1]?.[1] ?? until ?? began) - began) }))
-    .filter(({ name }) => !["succeeded", "failed"].includes(name));
-  if (!stages.length) return null;
-  const spent = new Map();
-  for (const { name, seconds } of stages) spent.set(name, (spent.get(name) ?? 0) + seconds);
-  const key = [...spent].map(([name, seconds]) => html("span", {}, swatch(`var(--${name})`), `${capital(name)} `, html("b", {}, duration(seconds))));
-  return card("timeline", "Timeline", html("div", { class: "legend" }, key),
-    html("div", { class: "stages" }, stages.map(({ name, began, seconds }) =>
-      html("div", { "data-tone": name, title: `${capital(name)} for ${duration(seconds)}, from ${time(began)}`, style: { "flex-grow": Math.max(seconds, 1) } }))),
-    html("footer", {}, html("span", {}, time(stages[0].began)), html("span", { class: "aside" }, time(until ?? timeline.at(-1)[1]))));
+function howToGetACurve(live) {
+  const line = html("code", {}, PROGRESS_LINE);
+  // navigator.clipboard needs HTTPS, and a permission that Airflow's frame lacks.
+  const click = ({ target }) => {
+    getSelection().selectAllChildren(line);
+    if (document.execCommand("copy")) target.textContent = "Copied";
+  };
+  return html("section", { class: "card how" },
+    html("b", {}, live ? "No loss reported yet" : "This job reported no loss"),
+    html("p", {}, "transformers, TRL, Megatron and other common frameworks get a curve from what they already print. In your own code, import json and run this after each step, on rank 0."),
+    html("div", { class: "copy" }, line, html("button", { type: "button", click }, "Copy")));
 }
 
 function podsCard(pods, count, past) {

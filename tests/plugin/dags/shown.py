@@ -3,7 +3,6 @@ from airflow.sdk import DAG, Param, task
 from airflow_trainer_provider._steps.engines.megatron import MEGATRON_IMAGE
 from airflow_trainer_provider.operators import TrainJobOperator
 
-MARKUP = "<img src=x onerror=alert(1)>"
 # It takes as many steps as the file /gates/steps allows.
 PACED = """
 step=0
@@ -12,10 +11,6 @@ while [ $step -lt $TOTAL ]; do
   step=$((step + 1))
   echo '{"airflow_trainer": 1, "step": '$step', "total": '$TOTAL', "loss": '$((9000 / (step + 2)))'e-3}'
 done
-"""
-LIKE_MEGATRON = """
-for step in 1 2 3 4 5 6; do echo " iteration $step/ 6 | lm loss: $((SIZE / step)).0E-02 |"; done
-if [ $SIZE -gt 500 ]; then echo '{"format": 1, "error": "'"$MARKUP"'"}' > $AIRFLOW_TRAINER_RESULT; exit 1; fi
 """
 
 with DAG("paced", params={"steps": Param(5, type="integer", minimum=1)}):
@@ -30,30 +25,6 @@ with DAG("paced", params={"steps": Param(5, type="integer", minimum=1)}):
         resources_per_node={"nvidia.com/gpu": 1},
         deferrable=True,
     )
-
-with DAG("sweep"):
-
-    @task(trigger_rule="all_done")
-    def leaderboard(ti=None):
-        endings = [("succeeded", 0.5, None), ("failed", None, MARKUP)]
-        trials = [
-            {
-                "trial": index,
-                "values": {"note": MARKUP},
-                "status": status,
-                "score": score,
-                "steps": 6,
-                "error": error,
-                "tasks": [{"task_id": "trial", "map_index": index}],
-            }
-            for index, (status, score, error) in enumerate(endings)
-        ]
-        ti.xcom_push("leaderboard", {"format": 1, "metric": "loss", "mode": "min", "trials": trials})
-
-    trial = TrainJobOperator.partial(
-        task_id="trial", image="shell", command=["sh", "-c", LIKE_MEGATRON], queue_name="queue"
-    )
-    trial.expand(env=[{"SIZE": size, "MARKUP": MARKUP} for size in (300, 600)]) >> leaderboard()
 
 with DAG("function"):
 
