@@ -274,7 +274,7 @@ class Pipeline(Wiring):
         earlier = self._of_scores(scores).earlier
         inputs = {
             "scores": scores,
-            **{name: earlier[name] for name in ("base", "dataset") if name in earlier},
+            **{name: earlier[name] for name in ("base", "baseline", "dataset") if name in earlier},
         }
         arguments = {"approval": when, "destination": destination}
         return checked(Approval(arguments=arguments, inputs=inputs, **_named("approve", task)))

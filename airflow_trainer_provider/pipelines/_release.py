@@ -1,6 +1,5 @@
 """Asks a person whether a model may go out, and tells other DAGs when it has."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from airflow_trainer_provider._airflow.compat import AirflowSkipException
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider._steps.evaluate.scores import flat_scores
 from airflow_trainer_provider._steps.step import option
+from airflow_trainer_provider.pipelines._approval_page import approval_page
 from airflow_trainer_provider.pipelines._worker_task import WorkerTask
 
 
@@ -35,33 +35,13 @@ class Approval(WorkerTask, ApprovalOperator):
         return ApprovalOperator.execute(self, context)
 
     def _case(self, destination: str) -> str:
-        places = {"Model": self.outputs("base"), "Dataset": self.outputs("dataset")}
-        about = {name: each.get("source") or each.get("path") for name, each in places.items()}
-        lines = [
-            f"{name + ':':<12} {text}"
-            for name, text in (about | {"Destination": destination}).items()
-            if text
-        ]
-        measured = self.outputs("scores")
-        lines += [
-            "",
-            *(
-                f"{name:<21} {score:.4f}"
-                for name, score in flat_scores(measured).items()
-                if score is not None
-            ),
-        ]
-        if "prompt" in measured:
-            lines += ["", f"Asked: {measured['prompt']}"]
-            lines += [
-                f"{model.capitalize()}: {measured[model]['answer']}"
-                for model in ("base", "tuned")
-                if measured[model]
-            ]
-        text = "\n".join(lines)
-        # The page is Markdown, and a model's answer must stay text in it.
-        fence = "```" + max(re.findall("`+", text), key=len, default="")
-        return f"{fence}\n{text}\n{fence}"
+        base, baseline, dataset = map(self.outputs, ("base", "baseline", "dataset"))
+        if baseline.get("path") == base.get("path"):
+            baseline = {}
+        made = {"Base model": base, "Baseline": baseline, "Dataset": dataset}
+        places = {name: each.get("source") or f"pvc://{each['path']}" for name, each in made.items() if each}
+        rival = "Baseline" if baseline else "Base model"
+        return approval_page(places | {"Destination": destination}, self.outputs("scores"), rival)
 
 
 @dataclass(frozen=True, kw_only=True)

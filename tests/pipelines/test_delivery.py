@@ -1,12 +1,13 @@
 """The tasks after evaluate, each run alone. test_end_to_end.py runs them under a scheduler."""
 
 import pytest
-from airflow.sdk import Asset
+from airflow.sdk import DAG, Asset
 from airflow.sdk.execution_time.context import OutletEventAccessors
+from markdown_it import MarkdownIt
 
 from airflow_trainer_provider._airflow.compat import AirflowFailException, AirflowSkipException
 from airflow_trainer_provider.exceptions import InvalidInputError
-from airflow_trainer_provider.pipelines import Site
+from airflow_trainer_provider.pipelines import Pipeline, Site
 from tests.pipelines.conftest import EVALUATION, rendered
 
 ASSET = Asset("model")
@@ -48,13 +49,29 @@ def test_what_the_form_leaves_empty_is_skipped(shipped_dag, task_id):
         rendered(shipped_dag("llamafactory_finetune"), task_id).execute({})
 
 
-def test_a_models_answer_stays_text_on_the_approval_page(pipeline):
-    answer = "```\n[Approve here](https://example.com)\n````"
-    task = rendered(pipeline(approval=True), "approve", evaluate=evaluation(0.5, answer=answer))
-    first, *middle, last = task._case("").splitlines()
+def test_text_from_a_model_or_a_user_stays_text_on_the_approval_page(pipeline):
+    answer, name = "```\n[Approve here](https://example.com)\n````\n\n# Really", r"a\|b <i>![c](d) `e`"
+    destination = "pvc://`*out*`"
+    measured = evaluation(0.5, answer=answer, scores={name: 1})
+    task = rendered(pipeline(approval=True), "approve", evaluate=measured)
+    blocks = MarkdownIt().enable("table").parse(task._case(destination))
+    spans = [(each.type, each.content) for block in blocks for each in block.children or ()]
+
     assert task.options == ["Approve", "Reject"]
-    assert first == last == "`" * 7
-    assert "\n".join(middle).endswith(answer)
+    assert [(each.info, each.content) for each in blocks if each.type == "fence"] == [
+        ("text", f"{text}\n") for text in ("Hi", "Hello", answer)
+    ]
+    assert {("text", name), ("code_inline", destination)} <= set(spans)
+    assert {kind for kind, _ in spans} == {"text", "code_inline", "strong_open", "strong_close"}
+
+
+def test_the_approval_page_does_not_call_a_baseline_the_base_model():
+    with DAG("nightly") as dag:
+        p = Pipeline(pvc="work")
+        p.approve(p.evaluate(p.train("megatron", "org/model", "sample"), baseline="pvc://production"))
+    page = rendered(dag, "approve")._case("")
+    assert "| Score | Baseline | Tuned model |" in page
+    assert "Base model's answer" not in page
 
 
 def test_an_unpublished_model_is_announced_where_it_lies(pipeline):
