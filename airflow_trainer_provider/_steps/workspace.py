@@ -46,6 +46,7 @@ class Workspace:
         self.root = root.resolve()
         self.force = force
         self.look_only = look_only
+        self.has_built = False  # Some output that it could not reuse.
         self.checksums = Checksums(self.root / HOME / "checksums")
         self._inputs: dict[Path, Record] = {}  # The earlier outputs that this step works from.
 
@@ -155,6 +156,7 @@ class Workspace:
             elif self.look_only:
                 raise NotMadeYet
             else:
+                self.has_built = True
                 self.verify_inputs()
                 before = record and self._checksums_in(folder, data_files)
                 with (

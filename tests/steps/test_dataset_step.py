@@ -81,6 +81,15 @@ def test_the_step_follows_a_changed_file_and_skips_an_unchanged_one(tmp_path):
     assert json.loads((tmp_path / report).read_text())["problems"][0]["line"] == 2
 
 
+@pytest.mark.parametrize(("folders", "examples"), [(0, 3), (2, 2), (7, 0)])
+def test_the_outputs_tell_the_first_bad_rows_as_far_as_they_have_room(tmp_path, folders, examples):
+    name = "/".join(["data", *["é" * 100] * folders, "rows.jsonl"])
+    write_files(tmp_path, {name: jsonl([*numbered(40), *[{}] * 4]).encode()})
+    outputs = run_step("prepare-dataset", tmp_path, {"source": "pvc://data"}).outputs
+    places = [each.partition(":")[0].rpartition("/")[2] for each in outputs.get("bad_examples", [])]
+    assert (outputs["bad_rows"], places) == (4, [f"rows.jsonl, line {41 + n}" for n in range(examples)])
+
+
 def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, monkeypatch):
     def prepare_while_appending(files, *arguments):
         files["rows.jsonl"].write_text(jsonl(numbered(4)))

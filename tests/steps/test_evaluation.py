@@ -48,6 +48,7 @@ def test_a_command_scores_each_model_once_whichever_part_it_plays(tmp_path):
     assert second.outputs["base"] == first.outputs["tuned"]
     assert second.outputs["tuned"]["scores"]["bytes"] > second.outputs["base"]["scores"]["bytes"]
     assert second.log.count("weighing") == 1
+    assert [each.outputs["cached"] for each in (second, weigh(tmp_path, tuned="large"))] == [False, True]
 
 
 def test_another_grader_scores_both_models_again(tmp_path):

@@ -121,14 +121,14 @@ def test_any_other_is_measured_where_it_is_and_under_the_key_that_it_had(
 ):
     measured = evaluate(gigabytes, **settings)
     assert measured["tuned"]["scores"] == {"bytes": gigabytes * 10**9}
-    assert evaluate(gigabytes, device="cpu", spare=0) == measured
+    assert evaluate(gigabytes, device="cpu", spare=0) == measured | {"cached": True}
     assert capsys.readouterr().out.count("weighing") == 2
 
 
 @pytest.mark.parametrize("first", [{"held": 1}, {"spare": 0}])
 def test_scores_that_are_there_need_no_accelerator(evaluate, first):
     measured = evaluate(16, base=15, **first)
-    assert evaluate(16, base=15) == measured
+    assert evaluate(16, base=15) == measured | {"cached": True}
 
 
 def test_a_baseline_from_a_cpu_is_not_compared_with_a_model_from_accelerators(evaluate, capsys):

@@ -6,7 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..reporting import say
+from ..credentials import redact
+from ..reporting import RESULT_LIMIT, say
 from .chat import Encoder, shortened
 from .kinds import prepared_rows
 
@@ -40,3 +41,15 @@ def as_one_warning(warnings: Iterable[str]) -> dict[str, str]:
     while len(json.dumps(text)) > _WARNING_BYTES:
         text = text[: len(text) * 9 // 10] + "..."
     return {"warning": text} if text else {}
+
+
+def with_bad_examples(outputs: dict[str, Any], report: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds why the first bad rows were left out, as far as a pod's result has room."""
+    bad = islice((each for each in report.get("problems", ()) if each["kind"] == "bad"), _ROWS)
+    examples = [redact("{file}, line {line}: {reason}".format(**each)) for each in bad]
+    while (
+        examples
+        and len(json.dumps({"format": 1, "outputs": outputs | {"bad_examples": examples}})) > RESULT_LIMIT
+    ):
+        examples.pop()
+    return outputs | {"bad_examples": examples} if examples else outputs

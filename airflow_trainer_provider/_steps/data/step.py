@@ -25,7 +25,7 @@ from .prepare import (
     prepare_sources,
     settle_kind,
 )
-from .preview import as_one_warning
+from .preview import as_one_warning, with_bad_examples
 from .selection import select
 
 _RULES = 2  # Raise it when the same files would give other rows, so that cached ones are made again.
@@ -73,15 +73,15 @@ class PrepareDataset(Step[Dataset], name="prepare-dataset"):
             revisions.append(fetched.revision)
         kind = settle_kind(sources, options)  # Before the cache, which does not know the stage.
         output = self._produce(workspace, sources, options, kind)
-        warnings = (read_json(output.folder / REPORT) or {}).get("warnings", [])
+        report = read_json(output.folder / REPORT) or {}
         origin = (
             {"source": str(parse_source(self.source)), "revision": revisions[0]}
             if self.source
             else {"source": ", ".join(self.mix), "revision": None}
         )
-        return Dataset(
-            output.outputs() | as_one_warning([*output.warning.values(), *warnings]), kind=kind, **origin
-        )
+        warning = as_one_warning([*output.warning.values(), *report.get("warnings", [])])
+        outputs = output.outputs() | warning | {"kind": kind, **origin}
+        return Dataset(with_bad_examples(outputs, report))
 
     def _produce(self, workspace: Workspace, sources: list[Source], options: Options, kind: Kind) -> Output:
         model = workspace.path(self.model) if self.model else None

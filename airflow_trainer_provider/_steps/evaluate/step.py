@@ -97,7 +97,7 @@ class Evaluate(Measuring[Metrics], name="evaluate"):
             for texts, key in [(metrics, "prompt"), *((metrics[name], "answer") for name in models)]:
                 if key in texts:  # The scores too must fit in the pod's result.
                     texts[key] = shorten(texts[key], SHOWN_BYTES // 4)
-        return Metrics(metrics)
+        return Metrics(metrics, cached=not workspace.has_built)
 
     def _losses(self, workspace: Workspace, dataset: Path, models: dict[str, Path], trusted: bool) -> Metrics:
         rows = sample_splits(dataset, self.max_rows)
