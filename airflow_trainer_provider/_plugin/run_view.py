@@ -1,42 +1,110 @@
-"""What a run's page shows."""
+"""What a run's page shows: why it failed, what it made, what that cost, and its jobs."""
 
 import time
 from typing import Any
 
+from airflow.models.dagrun import DagRun
 from airflow.utils.session import create_session
+from sqlalchemy import select, true
 
 from airflow_trainer_provider._objects import Object, dig
-from airflow_trainer_provider._plugin.views import Key, Run, value_of
+from airflow_trainer_provider._plugin import fleet_records
+from airflow_trainer_provider._plugin.failures import failures
+from airflow_trainer_provider._plugin.results import results
+from airflow_trainer_provider._plugin.reuse import reuse_of
+from airflow_trainer_provider._plugin.steps import (
+    RESULT_XCOM,
+    DoneStep,
+    done_steps,
+    is_step,
+    named,
+    outputs_in,
+    stored,
+)
+from airflow_trainer_provider._plugin.sweep_view import sweeps
+from airflow_trainer_provider._plugin.views import Key, Run, epoch
 
-_LEADERBOARD_XCOM = "leaderboard"
 _MAX_JOBS = 60
-_MAX_TRIALS_DRAWN = 12
+_MAX_STEPS = 200
+_MAX_LISTED = 12
+_MAX_REUSED_CURVES = 8
+_APPROVALS = ("Approval", "_Approval")  # The second is the first release's.
 
 
 def run_view(dag_id: str, run_id: str) -> Object:
-    """A run may have thousands of jobs. It shows those of the best trials, and those last heard of."""
+    """A run may have thousands of tasks. It shows the jobs last heard of, and the steps that ended last."""
     with create_session() as session:
-        run = Run(session, dag_id, run_id)
-        rows = run.xcoms(_LEADERBOARD_XCOM, lambda xcom: xcom.task_id.endswith("leaderboard"))
-        boards = [board | {"task_id": row.task_id} for row in rows if _is_board(board := value_of(row))]
-        best = [key for board in boards for key in _tasks_of(board["trials"][:_MAX_TRIALS_DRAWN])]
-        latest = run.job_keys()
-        jobs = run.jobs(list(dict.fromkeys(best[: 4 * _MAX_JOBS] + latest[:_MAX_JOBS])))
+        run, now = Run(session, dag_id, run_id), time.time()
+        # Before the tasks, as a run fails after them.
+        state = session.scalar(select(DagRun.state).where(DagRun.dag_id == dag_id, DagRun.run_id == run_id))
+        tasks = sorted(run.tasks(lambda _: true()), key=lambda task: -(epoch(task.end_date) or now))
+        steps = done_steps(run, [task for task in tasks if is_step(task) and task.end_date][:_MAX_STEPS])
+        job_keys, boards = run.job_keys(), sweeps(run)
+        return {
+            "now": now,
+            "state": state,
+            "failures": failures(run, tasks),
+            "approvals": _approvals(run, tasks),
+            **results(steps),
+            "outputs": [] if boards else _outputs(run, tasks, set(job_keys)),
+            "cost": _cost(run, now) | {"steps": len(steps), "reused": sum(step.is_reused for step in steps)},
+            "sweeps": boards,
+            "jobs": _jobs(run, job_keys[:_MAX_JOBS], [step for step in steps if step.is_reused]),
+            "job_count": len({*job_keys, *(step.key for step in steps if step.is_reused)}),
+        }
+
+
+def _jobs(run: Run, keys: list[Key], reused: list[DoneStep]) -> list[Object]:
+    """A step that was reused is among them, though it may have needed no job."""
+    trainings = [step for step in reused if step.kind == "checkpoints"][:_MAX_REUSED_CURVES]
+    reuses: dict[Key, Object] = {step.key: {"training": None} for step in reused}
+    reuses |= {step.key: reuse_of(run, step) for step in trainings}
+    jobs = run.jobs(list({*keys, *reuses}))
     for job in jobs:
         dig(job, "view", "status", default={}).pop("pods", None)
-    return {
-        "now": time.time(),
-        "leaderboards": boards,
-        "trials_drawn": _MAX_TRIALS_DRAWN,
-        "jobs": [job for job in jobs if job["view"]],
-        "job_count": len(latest),
+        job["reused"] = reuses.get((job["task_id"], job["map_index"]))
+    return [job for job in jobs if job["view"] or job["reused"]]
+
+
+def _outputs(run: Run, tasks: list[Any], with_jobs: set[Key]) -> list[Object]:
+    """What the jobs of plain operators have reported."""
+    plain = {
+        key: task
+        for task in tasks
+        if (key := (task.task_id, task.map_index)) in with_jobs
+        and task.state == "success"
+        and not is_step(task)
     }
+    returned = stored(run, RESULT_XCOM, list(plain)[:_MAX_LISTED])
+    return [
+        {"task": named(plain[key]), "values": values}
+        for key in sorted(returned)
+        if (values := outputs_in(returned[key]))
+    ]
 
 
-def _is_board(value: Any) -> bool:
-    return dig(value, "format") == 1 and isinstance(dig(value, "trials"), list)
+def _approvals(run: Run, tasks: list[Any]) -> list[Object]:
+    asking = {(task.task_id, task.map_index): task for task in tasks if task.operator in _APPROVALS}
+    answers = stored(run, RESULT_XCOM, list(asking)[:_MAX_LISTED])
+    found = []
+    for key, task in asking.items():
+        if task.state in ("deferred", "awaiting_input"):
+            found.append({"task": named(task), "decision": "waiting"})
+        elif task.state == "success" and (chosen := dig(answers.get(key), "chosen_options")):
+            decision = "approved" if "Approve" in chosen else "rejected"
+            by = dig(answers[key], "responded_by_user", "name")
+            found.append({"task": named(task), "decision": decision, "by": by})
+    return found[:_MAX_LISTED]
 
 
-def _tasks_of(trials: list[Any]) -> list[Key]:
-    tasks = (task for trial in trials for task in dig(trial, "tasks", default=()))
-    return [(str(dig(task, "task_id")), int(dig(task, "map_index", default=-1))) for task in tasks]
+def _cost(run: Run, now: float) -> Object:
+    """In accelerator-seconds, over every try, as the fleet page counts them."""
+    live = fleet_records.live_jobs(run.session, [run.dag_id], now, run.run_id)
+    known_until = {job.attempt: job.known_until for job in live}
+    cost = {"used": 0.0, "lost": 0.0, "tries": 0}
+    for _, usage, ended in fleet_records.usage(run.session, [run.dag_id], 0, run.run_id):
+        end = known_until.get(usage.attempt, ended) or usage.at
+        cost["used"] += usage.used + usage.accelerators * max(0.0, end - usage.at)
+        cost["lost"] += min(usage.lost, usage.used)
+        cost["tries"] += 1
+    return cost

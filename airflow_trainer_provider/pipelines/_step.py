@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
+from pathlib import Path
 from typing import Any, Literal
 
 from airflow.sdk import Context
@@ -11,12 +12,14 @@ from airflow.sdk import Context
 from airflow_trainer_provider._airflow.arguments import Duration, spending_no_retries
 from airflow_trainer_provider._airflow.compat import AirflowSkipException
 from airflow_trainer_provider._airflow.session import Session
+from airflow_trainer_provider._airflow.step_note import STEP_XCOM, StepNote
 from airflow_trainer_provider._cluster import planning
 from airflow_trainer_provider._cluster.api import HIDDEN, Api
 from airflow_trainer_provider._cluster.images import image_digest
 from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.resources import VOLUME_CLAIMS
 from airflow_trainer_provider._cluster.wait_types import Assignment, Outcome
+from airflow_trainer_provider._local.store import StateStore
 from airflow_trainer_provider._manifests.arguments import PENDING, declared, from_text, read
 from airflow_trainer_provider._manifests.options import layered, parse_options, queues_in
 from airflow_trainer_provider._manifests.quantities import accelerators
@@ -28,6 +31,7 @@ from airflow_trainer_provider._steps.bundle import ZIP, build_zip, encode_settin
 from airflow_trainer_provider._steps.checkpoints import RUN_VARIABLE
 from airflow_trainer_provider._steps.data.step import PrepareDataset
 from airflow_trainer_provider._steps.engines.base import Engine
+from airflow_trainer_provider._steps.engines.script import RunScript
 from airflow_trainer_provider._steps.engines.train import Train
 from airflow_trainer_provider._steps.fit import FIT_VARIABLE, Fit
 from airflow_trainer_provider._steps.generations import GENERATION_VARIABLE, RESTART_VARIABLE
@@ -37,6 +41,8 @@ from airflow_trainer_provider._steps.torchrun import STARTUP_VARIABLE
 from airflow_trainer_provider._steps.workspace import WORKSPACE_VARIABLE
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.operators import TrainJobOperator
+from airflow_trainer_provider.operators._default_queue import or_default_queue
+from airflow_trainer_provider.pipelines._ascend import check_ascend
 from airflow_trainer_provider.pipelines._checking import Checked, See, as_rendered, seen
 from airflow_trainer_provider.pipelines._outlook import Outlook
 from airflow_trainer_provider.pipelines._results import Ancestry, address_of, outputs_of
@@ -178,6 +184,7 @@ class StepOperator(Checked, TakingTurns):
         with spending_no_retries():
             if not (request := self.check(as_rendered)):
                 raise AirflowSkipException(f"{self.work.needs} is not set.")
+            check_ascend(request.setup, is_local=bool(self._backend().local_home))
             self.check_ahead(context)
         if self.look_only and self._holds(request.setup) == "no accelerator":
             self.log.info("The next task holds no accelerator, so it can look for its output by itself.")
@@ -188,7 +195,7 @@ class StepOperator(Checked, TakingTurns):
         if dig(found, "outputs", "cached"):
             if context["ti"].try_number == 1:
                 self.log.info("Reusing %s, as its inputs have not changed.", found["outputs"]["path"])
-                return found
+                return self._noted(context, found)
             if issubclass(self.work.step, Train):
                 # What was found may have been deleted since, which may be why the task was cleared.
                 self._turn = Turn(looks=True)
@@ -246,7 +253,7 @@ class StepOperator(Checked, TakingTurns):
         given = {name: value for name, value in self._job_options().items() if name not in DECIDED}
         own = {name: given.pop(name) for name in self.own_keywords if name in given}
         layers = {"env": self._generation(api.now())}, own, self._describe(request, one_node=one_node), given
-        options = reduce(layered, map(parse_options, layers))
+        options = or_default_queue(reduce(layered, map(parse_options, layers)))
         return await planning.plan_trainjob(api, namespace, options, [], max_restarts=self.max_restarts)
 
     def _generation(self, now: float) -> list[Object]:
@@ -258,6 +265,9 @@ class StepOperator(Checked, TakingTurns):
 
     def _is_fenced(self) -> bool:
         return self.work.step.fenced
+
+    def _runs_own_code(self) -> bool:
+        return self.work.step is RunScript and not self._looks
 
     def _queues(self) -> Sequence[str]:
         return queues_in(self._queue_name(read_setup(self.setup, as_rendered)), self.queue_name)
@@ -368,7 +378,15 @@ class StepOperator(Checked, TakingTurns):
             with Session(self._backend()) as session:
                 if digest := session.run(image_digest(session.api, outcome.job)):
                     outcome = replace(outcome, outputs=outcome.outputs | {"image_digest": digest})
-        return super()._finish(context, outcome)
+        return self._noted(context, super()._finish(context, outcome))
+
+    def _noted(self, context: Context, result: Object) -> Object:
+        if not self.look_only:
+            pvc, home = read_setup(self.setup, as_rendered).pvc, self._backend().local_home
+            folder = home and str(StateStore(Path(home)).volume_path(result["namespace"], pvc))
+            inputs = {name: dig(each, "outputs", "path") for name, each in self.inputs.items()}
+            context["ti"].xcom_push(STEP_XCOM, StepNote(pvc, folder, inputs).to_dict())
+        return result
 
     async def _is_bound_to_a_node(self, api: Api, namespace: str, request: Request) -> bool:
         pvc = request.setup.pvc

@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 from airflow.sdk import BaseOperator, Context
 
 from airflow_trainer_provider._airflow.arguments import spending_no_retries
+from airflow_trainer_provider._airflow.failures import NotesFailures
 from airflow_trainer_provider._manifests.arguments import read
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider.pipelines._checking import Checked, See, as_rendered, seen
 from airflow_trainer_provider.pipelines._results import outputs_of
 
 
-class WorkerTask(Checked, BaseOperator):
+class WorkerTask(NotesFailures, Checked, BaseOperator):
     template_fields: Sequence[str] = ("arguments", "inputs")
     declares: ClassVar[type]  # The dataclass of its options.
 

@@ -8,10 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from playwright.sync_api import expect
 
 from airflow_trainer_provider._sandbox import objects
 from tests.kubelet.models import smollm
 from tests.pipelines.conftest import DAGS
+from tests.pipelines.pages import curve, facts, logged_in, rows, run_page
 from tests.pipelines.test_end_to_end import ANSWERS, succeeds
 from tests.support.airflow import Airflow
 from tests.support.preemption import find_worker, held_until_sigterm, urgent_job
@@ -60,6 +62,12 @@ def team(sandbox, git_server, tiny_llama, llama_cpp, tmp_path_factory):
             yield SimpleNamespace(airflow=airflow, namespace=namespace, volume=volume)
 
 
+@pytest.fixture(scope="module")
+def browser(team):
+    with logged_in(team.airflow) as browser:
+        yield browser
+
+
 def outputs(run, task):
     return run.result(task)["outputs"]
 
@@ -73,7 +81,7 @@ def test_convert_then_export_run_as_a_dag_of_their_own(team):
     assert tensors(team.volume / outputs(run, "export")["path"]) == tensors(team.volume / "tiny")
 
 
-def test_two_fine_tunes_chain(team):
+def test_two_fine_tunes_chain(team, browser):
     succeeds(run := team.airflow.trigger("chain"))
     first, second = (outputs(run, f"{group}.evaluate") for group in ("first", "second"))
     origin = record(team.volume / outputs(run, "second.export")["path"])["inputs"]["origin"]
@@ -82,6 +90,38 @@ def test_two_fine_tunes_chain(team):
     assert second["tuned"]["train_loss"] < first["tuned"]["train_loss"] < first["base"]["train_loss"]
     assert origin["model"] == f"pvc://{outputs(run, 'first.export')['path']}"
     assert origin["run"] == {"dag_id": "chain", "run_id": run.id}
+
+    page = run_page(browser, run)
+    model, scores = page.locator(".model").first, page.locator(".scores").first
+    heading, losses = rows(scores)
+    assert facts(model)["Location"][0] == f"pvc://{outputs(run, 'second.export')['path']}"
+    assert heading[1:] == ["Base model", "Baseline", "Tuned model", "Against the baseline"]
+    assert [float(cell) for cell in losses[1:4]] == pytest.approx(
+        [each["train_loss"] for each in (first["tuned"], first["base"], second["tuned"])], rel=0.01
+    )
+    assert scores.locator(".answers h3").all_inner_texts() == heading[1:4]
+    expect(page.locator(".stack summary")).to_have_text(["1 more model", "1 more evaluation"])
+
+
+def test_a_run_with_no_job_leads_with_a_refused_manifest_and_a_task_that_is_not_ours(team, browser):
+    run = team.airflow.trigger("mistakes")
+    assert run.ends() == "failed"
+    page = run_page(browser, run)
+    ours, other = (
+        page.locator(".failures > div", has=page.get_by_role("heading", name=name))
+        for name in ("train", "gather")
+    )
+
+    cause = ours.locator(".notice b").inner_text()
+    assert "manifest" in cause
+    assert cause in run.log()
+    assert page.locator("img").count() == 0
+    assert "only in its log" in other.locator(".notice").inner_text()
+    assert (
+        other.get_by_role("link", name="Open the log")
+        .get_attribute("href")
+        .endswith(f"{run.id}/tasks/gather")
+    )
 
 
 def test_peft_loads_the_adapter_and_llama_cpp_answers_from_the_gguf(team, llamafactory_python, llama_cpp):
@@ -104,7 +144,7 @@ def test_peft_loads_the_adapter_and_llama_cpp_answers_from_the_gguf(team, llamaf
 
 
 def test_a_script_from_git_trains_on_two_nodes_through_a_preemption_and_only_a_better_model_is_published(
-    team, git_server
+    team, git_server, browser
 ):
     steps, namespace, published = 40, team.namespace, team.volume / "shouter"
     commit = git_server.commit(url := git_server.create_repository(), read_files(DAGS / "grpo"))
@@ -138,6 +178,14 @@ def test_a_script_from_git_trains_on_two_nodes_through_a_preemption_and_only_a_b
     assert worse.result() == worse.result("train_lookup")  # It was cached, and had no job.
     assert read_files(published) == read_files(team.volume / outputs(better, "export")["path"])
 
+    trained = curve(run_page(browser, first, task_id="train"))
+    assert curve(run_page(browser, worse, task_id="train")).count(",") == trained.count(",")
+    page = run_page(browser, worse)
+    expect(page.locator("main > :first-child .notice.error")).to_contain_text("is not above the baseline's")
+    expect(page.locator(".model .pill")).to_have_text(["Reused", "Not published"])
+    expect(page.locator(".scores tr", has_text="reward")).to_contain_text("worse")
+    expect(page.locator(".scores footer")).to_have_text("Baseline pvc://shouter")
+
 
 def test_steps_take_a_dags_arguments_and_those_of_an_expanded_group(team):
     for cached in (False, True):
@@ -146,10 +194,11 @@ def test_steps_take_a_dags_arguments_and_those_of_an_expanded_group(team):
         assert [(each["beta"], each["cached"]) for each in made] == [(1, cached), (2, cached)]
 
 
-def test_a_folder_and_its_requirements_reach_every_node(team):
+def test_a_folder_and_its_requirements_reach_every_node(team, browser):
     succeeds(run := team.airflow.trigger("with_code"))
     assert outputs(run, "train") == {"cowsay": "6.1"}
     assert (team.volume / f"{run.id}.versions").read_text().split() == ["first"] * 2
+    assert facts(run_page(browser, run).locator(".outputs")) == {"cowsay": ["6.1"]}
 
 
 def test_a_branch_is_one_commit_for_every_node_and_try(team, git_server):

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import shutil
 import subprocess
 from contextlib import closing
@@ -11,9 +12,11 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from playwright.sync_api import expect
 
 from airflow_trainer_provider._sandbox import objects
 from tests.pipelines.conftest import DAGS
+from tests.pipelines.pages import curve, facts, logged_in, rows, run_page
 from tests.support.airflow import Airflow, Run
 from tests.support.preemption import find_worker, held_until_sigterm, urgent_job
 from tests.support.sandbox import Namespace, wait_until
@@ -62,8 +65,8 @@ def team(sandbox, git_server, tiny_llama, llamafactory_python, tmp_path_factory)
 def nightly(team, git_server):
     """The conf of a run from a CSV on the git server to a branch there, with the guide's Secret."""
     repository = git_server.create_repository()
-    rows = [f"{question}{'!' * n},{answer}" for question, answer in ANSWERS.items() for n in range(4)]
-    git_server.commit(repository, {"rows.csv": "\n".join(["Prompt,Completion", *rows]).encode()})
+    lines = [f"{question}{'!' * n},{answer}" for question, answer in ANSWERS.items() for n in range(4)]
+    git_server.commit(repository, {"rows.csv": "\n".join(["Prompt,Completion", *lines, "Fog?,"]).encode()})
     keys = {name: f"MODEL_REPO_{name}" for name in ("GIT_USER", "GIT_TOKEN")}
     secret = objects.make("v1", "Secret", "aml-image-builder-secret")
     team.namespace.apply(secret | {"stringData": {keys.get(k, k): v for k, v in git_server.secret.items()}})
@@ -87,6 +90,12 @@ def first_run(team, nightly):
     return run
 
 
+@pytest.fixture(scope="module")
+def browser(team):
+    with logged_in(team.airflow) as browser:
+        yield browser
+
+
 def succeeds(run):
     state = run.ends(2400)
     assert state == "success", [
@@ -103,13 +112,17 @@ def events(run):
     return [event["extra"] for event in found["asset_events"]]
 
 
-def decide(run, option):
-    path = f"{run.path}/taskInstances/finetune.approve/-1/hitlDetails"
+def asks(run):
     waiting = {"deferred", "awaiting_input", "failed", "upstream_failed"}
     wait_until(lambda: run.task("finetune.approve")["state"] in waiting, "the question", 2400)
     # Airflow fails a task that is answered before its scheduler has heard that the worker left.
     left = f"TaskInstance Finished: dag_id={run.dag_id}, task_id=finetune.approve, run_id={run.id},"
     wait_until(lambda: left in run.airflow.output("scheduler"), "the scheduler to see the pause")
+
+
+def decide(run, option):
+    asks(run)
+    path = f"{run.path}/taskInstances/finetune.approve/-1/hitlDetails"
     request = run.airflow.request("GET", path)
     run.airflow.request("PATCH", path, {"chosen_options": [option], "params_input": {}})
     return request
@@ -129,6 +142,42 @@ def test_a_csv_in_git_becomes_a_merged_model_on_a_branch_that_answers_as_trained
     assert event["metrics"]["validation_loss"] < event["metrics"]["base_validation_loss"]
 
 
+def test_the_runs_page_leads_with_the_model_its_scores_and_its_data(first_run, nightly, browser):
+    page = run_page(browser, first_run)
+    model, data = facts(page.locator("main > :first-child .model")), facts(page.locator(".data"))
+    measured = outputs(first_run, "evaluate")
+    heading, _, validation = rows(page.locator(".scores table"))
+
+    assert model["Location"] == [f"pvc://{outputs(first_run, 'export')['path']}", "on the PVC work"]
+    assert model["Published to"] == [
+        nightly.conf["destination"],
+        f"revision {events(first_run)[0]['revision']}",
+    ]
+    assert model["Made from"] == ["pvc://model"]
+    assert heading[:3] == ["Score", "Base model", "Tuned model"]
+    assert [float(cell) for cell in validation[1:3]] == pytest.approx(
+        [measured[name]["validation_loss"] for name in ("base", "tuned")], rel=0.01
+    )
+    assert validation[3].endswith("better")
+    assert page.locator(".answers [data-role=tuned] p").inner_text() == measured["tuned"]["answer"]
+    assert data["Source"][0] == nightly.conf["dataset"]
+    assert data["Rows"] == ["17 read", "15 for training", "1 held out", "1 bad", "0 repeated"]
+    assert data["First bad rows"][0].startswith("rows.csv, line 18: ")
+    expect(page.locator(".cost")).to_contain_text("Accelerator-hours0no job held an accelerator")
+
+
+def test_a_mistake_in_the_form_is_told_once_though_no_job_was_submitted(team, browser):
+    run = team.airflow.trigger("llamafactory_finetune", destination="git+https://host.invalid/repo")
+    assert run.ends() == "failed"
+    page = run_page(browser, run)
+
+    assert page.locator("main > *").count() == 1
+    expect(page.locator(".failures .notice.error")).to_have_text(
+        [re.compile("destination: .*names no branch")]
+    )
+    assert set(page.locator("h1 a").all_inner_texts()) == {"finetune.fetch_model", "finetune.prepare_dataset"}
+
+
 def test_no_log_object_or_file_holds_the_password(team, first_run, git_server, sandbox):
     kinds = ("TrainJob", "TrainingRuntime", "JobSet", "Job", "Pod", "ConfigMap", "Event")
     places = {
@@ -146,26 +195,72 @@ def test_no_log_object_or_file_holds_the_password(team, first_run, git_server, s
     ] == []
 
 
-def test_a_second_run_repeats_no_step_and_waits_for_approval(team, nightly, first_run, mlflow_server):
+def test_a_second_run_repeats_no_step_and_waits_for_approval(
+    team, nightly, first_run, mlflow_server, browser
+):
     before = read_files(team.volume).keys()
     run = team.airflow.trigger(
         "llamafactory_finetune", **nightly.conf, approval=True, mlflow_uri=mlflow_server
     )
+    asks(run)
+    assert_the_request_can_be_read(browser, run)
     request = decide(run, "Approve")
     succeeds(run)
     query = {"run_id": outputs(run, "log_metrics")["run_id"]}
     logged = httpx.get(f"{mlflow_server}/api/2.0/mlflow/runs/get", params=query).json()["run"]["data"]
 
-    assert all(outputs(run, task)["cached"] for task in (*STEPS, "publish"))
+    assert all(outputs(run, task)["cached"] for task in (*STEPS, "evaluate", "publish"))
     assert run.result("finetune.train") == run.result("finetune.train_lookup")  # It has no job of its own.
     assert "Measuring" not in run.log("finetune.evaluate")
     assert read_files(team.volume).keys() == before
-    assert "Tuned: " in request["body"]
     assert not request["params"]
     assert events(run) == events(first_run)
     assert {each["key"]: each["value"] for each in logged["metrics"]} == events(run)[0]["metrics"] | {
         "steps": 150
     }
+    assert_the_page_tells_of_the_reuse(browser, run, first_run)
+
+
+def assert_the_request_can_be_read(browser, run):
+    expect(run_page(browser, run).locator(".approval")).to_contain_text("Waits for approval")
+    browser.page.get_by_role("link", name="Open the request").click()
+    table = browser.page.locator("table", has_text="Better is")
+    table.wait_for()
+    measured = outputs(run, "evaluate")
+    losses = [f"{measured[name]['validation_loss']:.4f}" for name in ("base", "tuned")]
+    said = [browser.page.locator(f"h4:text-is({name!r}) + *") for name in ("Asked", "Tuned model's answer")]
+
+    assert rows(table)[::2] == [
+        ["Score", "Base model", "Tuned model", "Better is"],
+        ["validation_loss", *losses, "lower"],
+    ]
+    assert [each.inner_text() for each in said] == [measured["prompt"], measured["tuned"]["answer"]]
+    assert browser.page.get_by_role("heading", name="Base model's answer").is_visible()
+    browser.page.goto("about:blank")
+
+
+def assert_the_page_tells_of_the_reuse(browser, run, first_run):
+    trained = curve(run_page(browser, first_run))
+    page = run_page(browser, run)
+    assert curve(page) == trained
+    expect(page.locator(".approval")).to_contain_text("Approvedby admin")
+    expect(page.locator(".model .pill")).to_have_text(["Reused", "Published"])
+    expect(page.locator(".jobs tr", has_text=f"from {first_run.id}")).to_contain_text("finetune.trainReused")
+    assert facts(page.locator(".model"))["MLflow"] == [outputs(run, "log_metrics")["url"]]
+
+    page = run_page(browser, run, task_id="finetune.train")
+    expect(page.locator(".reused")).to_contain_text(f"The run {first_run.id} trained it")
+    assert len(curve(page).split()) == 150
+
+    # As earlier releases left a run.
+    ours = ["training_step", "training_usage"]
+    assert run.airflow.sql("delete from xcom where run_id = %s and key = any(%s) returning 1", run.id, ours)
+    page = run_page(browser, run)
+    model = facts(page.locator(".model"))
+    assert model["Location"] == [f"pvc://{outputs(run, 'export')['path']}"]
+    assert model["Published to"][0] == outputs(run, "publish")["destination"]
+    assert rows(page.locator(".scores table"))[0][1:3] == ["Base or baseline", "Tuned model"]
+    assert curve(page) == trained
 
 
 @pytest.mark.soak

@@ -5,13 +5,14 @@ from typing import Any
 from airflow.sdk import BaseOperator, Context
 
 from airflow_trainer_provider._airflow.compat import AirflowFailException
+from airflow_trainer_provider._airflow.failures import NotesFailures
 from airflow_trainer_provider._airflow.tab import TaskXCom
 from airflow_trainer_provider._lifecycle.job_view import VIEW_XCOM
 from airflow_trainer_provider._objects import Object, dig
 from airflow_trainer_provider.pipelines._selftest.checks import judge
 
 
-class ReportOperator(BaseOperator):
+class ReportOperator(NotesFailures, BaseOperator):
     """Logs and returns the table, and fails unless every row is ok."""
 
     def execute(self, context: Context) -> Object:

@@ -2,7 +2,7 @@
 
 import os
 
-from airflow.sdk import DAG, dag, task_group
+from airflow.sdk import DAG, dag, task, task_group
 from kubernetes.client import V1Toleration
 
 from airflow_trainer_provider.operators import TrainJobOperator
@@ -26,7 +26,19 @@ with DAG("chain"):
     common["validation_split"] = 0
     first = finetune(group_id="first", model="pvc://tiny", dataset="pvc://answers", **common)
     made = {name: first.get_child_by_label(name).output for name in ("export", "prepare_dataset")}
-    finetune(group_id="second", model=made["export"], dataset=made["prepare_dataset"], **common)
+    second = finetune(group_id="second", model=made["export"], dataset=made["prepare_dataset"], **common)
+    Pipeline(pvc="trainer-workspace", site=SITE).evaluate(
+        second.get_child_by_label("export").output, baseline=first.get_child_by_label("fetch_model").output
+    )
+
+with DAG("mistakes"):
+    TrainJobOperator(task_id="train", manifest="kind: TrainJob\nspec: [<img src=x>\n")
+
+    @task
+    def gather():
+        raise ValueError("There are no rows today.")
+
+    gather()
 
 with DAG("outputs"):
     p = Pipeline(pvc="trainer-workspace", site=Site(hardware="cpu"))

@@ -1,0 +1,33 @@
+"""Why a run has failed: its failed tasks, with the cause that each has left."""
+
+from typing import Any
+
+from airflow_trainer_provider._objects import Object, dig
+from airflow_trainer_provider._plugin.steps import named
+from airflow_trainer_provider._plugin.views import Run
+from airflow_trainer_provider._sweeps.history import RESULT_XCOM as TRIAL_XCOM
+
+_TASKS_READ = 20
+_CAUSES_SHOWN = 4
+
+
+def failures(run: Run, tasks: list[Any]) -> Object:
+    """`tasks` come latest first, and causes earliest first. A sweep goes on without a trial, and tells of it itself."""
+    failed = {(task.task_id, task.map_index): task for task in reversed(tasks) if task.state == "failed"}
+    task_ids = sorted({task_id for task_id, _ in failed})
+    for trial in run.xcoms(TRIAL_XCOM, lambda xcom: xcom.task_id.in_(task_ids)):
+        failed.pop((trial.task_id, trial.map_index), None)
+    first = list(failed)[:_TASKS_READ]
+    jobs = {(job["task_id"], job["map_index"]): job for job in run.jobs(first)}
+    causes: dict[tuple[str | None, str], Object] = {}
+    for key in first:
+        task, job = failed[key], jobs[key]
+        view = None if job["earlier_try"] else job["view"]
+        error = job["failure"] or dig(view, "status", "error")
+        # A mistake in the form fails each of a pipeline's first tasks alike.
+        cause = causes.setdefault(
+            (error, task.operator), {"error": error, "operator": task.operator, "tasks": []}
+        )
+        cause["tasks"].append(named(task) | {"has_job": view is not None})
+    shown = list(causes.values())[:_CAUSES_SHOWN]
+    return {"causes": shown, "others": len(failed) - sum(len(cause["tasks"]) for cause in shown)}
