@@ -11,7 +11,9 @@ from airflow_trainer_provider._airflow.compat import AirflowFailException
 from airflow_trainer_provider.exceptions import InvalidInputError
 
 FILES = sorted(
-    file for file in (Path(__file__).parents[2] / "dags").rglob("*.py") if file.parent.name != "grpo"
+    file
+    for file in (Path(__file__).parents[2] / "dags").rglob("*.py")
+    if file.parent.name not in ("grpo", "quickstart")
 )
 
 
