@@ -61,7 +61,7 @@ PARAMS = {
     "accelerators_per_node": count(1, "Hardware", "GPUs for each trial."),
     "cpus": count(2, "Hardware", "For each pod."),
     "memory": text("8Gi", "Hardware", "For each pod."),
-    "queue": text("", "Hardware", "The Kueue LocalQueue, if any."),
+    "queue": text("", "Hardware", "The Kueue LocalQueue. By default, [trainer] queue_name."),
     "pvc": text("trainer-workspace", "Hardware", "The claim that holds models, data and checkpoints."),
 }
 POD = {"cpu": "{{ params.cpus }}", "memory": "{{ params.memory }}"}

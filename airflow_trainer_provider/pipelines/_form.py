@@ -48,7 +48,9 @@ _YIELDING = (
     *("optimizer_offload", "async_save"),
 )
 _YIELDING_BY_ENGINE = {"megatron": ("method", "lora_rank", "lora_alpha", "options")}
-_QUEUE = "The Kueue LocalQueue, if any. Or several to try in turn, with commas between them."
+_QUEUE = (
+    "The Kueue LocalQueue, or several to try in turn, with commas between. By default, [trainer] queue_name."
+)
 _KEYWORDS = ("type", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _NUMBER = r"^ *[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)? *$"
 

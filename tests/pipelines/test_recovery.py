@@ -9,10 +9,10 @@ from airflow_trainer_provider._airflow.session import Session
 from airflow_trainer_provider._objects import QUEUE_LABEL, labels_of
 from airflow_trainer_provider._steps.generations import GENERATION_VARIABLE, Generation, follows
 from airflow_trainer_provider._steps.step import next_job
+from airflow_trainer_provider._sweeps.trials import Trial
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines import Site, selftest
 from airflow_trainer_provider.pipelines._step import StepOperator
-from airflow_trainer_provider.pipelines._sweep.trials import Trial
 from tests.pipelines.conftest import rendered
 from tests.pipelines.sweep import test_group
 from tests.pipelines.test_form import triggered

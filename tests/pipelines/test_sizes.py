@@ -11,9 +11,9 @@ from airflow_trainer_provider._cluster.wait_types import Outcome
 from airflow_trainer_provider._manifests import structure
 from airflow_trainer_provider._steps.fit import FIT_VARIABLE
 from airflow_trainer_provider._steps.step import SETTINGS_VARIABLE, next_job
+from airflow_trainer_provider._sweeps.trials import Trial
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines import Site, finetune, sweep
-from airflow_trainer_provider.pipelines._sweep.trials import Trial
 from tests.pipelines.conftest import rendered
 from tests.pipelines.test_pipeline import DATA, MODEL, build, tuned
 
@@ -165,7 +165,7 @@ def test_a_sweeps_conversion_waits_only_for_trials_that_differ_in_size(swept):
     plan = {"sweep.plan_1": [Trial("sweep", 0, each).to_dict() for each in values]}
     fit = job_of(rendered(swept, "sweep.convert_lookup"), xcom=plan).fit
     assert [job["training"]["micro_batch_size"] for job in fit["jobs"]] == [1, 2]
-    assert [task.task_id for task in swept.leaves] == ["sweep.export"]
+    assert [task.task_id for task in swept.leaves if not task.is_teardown] == ["sweep.export"]
 
 
 def test_a_trial_looks_then_trains_and_is_then_scored_on_less(swept):

@@ -1,1 +1,1 @@
-"""Hyperparameter sweeps. `space`, `search`, `tpe`, `trials`, `rounds` and `ranking` know no Airflow."""
+"""The tasks of a hyperparameter sweep. What they decide is in `_sweeps`."""

@@ -7,12 +7,12 @@ from airflow_trainer_provider._manifests.findings import shown
 from airflow_trainer_provider._steps.engines.base import Engine
 from airflow_trainer_provider._steps.engines.options import TrainingOptions
 from airflow_trainer_provider._steps.evaluate.scores import RANKING_STAGES, WIN_RATE
+from airflow_trainer_provider._sweeps.search import Search
+from airflow_trainer_provider._sweeps.space import Values
+from airflow_trainer_provider._sweeps.trials import Trial
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines._checking import as_rendered
 from airflow_trainer_provider.pipelines._setup import Setup, read_training
-from airflow_trainer_provider.pipelines._sweep.search import Search
-from airflow_trainer_provider.pipelines._sweep.space import Values
-from airflow_trainer_provider.pipelines._sweep.trials import Trial
 
 # The data and the model are prepared for these, once, and scores under two lengths do not compare.
 _SHARED = ("max_length", "tensor_parallel", "pipeline_parallel")

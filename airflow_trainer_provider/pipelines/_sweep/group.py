@@ -5,6 +5,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import TaskGroup, XComArg
 
 from airflow_trainer_provider._manifests.findings import shown, suggestion
@@ -16,15 +17,15 @@ from airflow_trainer_provider._steps.leaderboard import SaveLeaderboard
 from airflow_trainer_provider._steps.step import Checkpoint
 from airflow_trainer_provider._steps.trial import Trial
 from airflow_trainer_provider._stored import dump
+from airflow_trainer_provider._sweeps.history import RoundIds, round_ids
+from airflow_trainer_provider._sweeps.search import MAX_ROUNDS, MAX_TRIALS
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines._finetune import begin, evaluates, measure, refuse_without_scores
 from airflow_trainer_provider.pipelines._pipeline import PYTHON_IMAGE, Pipeline
 from airflow_trainer_provider.pipelines._script import Script
 from airflow_trainer_provider.pipelines._step import Work
-from airflow_trainer_provider.pipelines._sweep.history import RoundIds
 from airflow_trainer_provider.pipelines._sweep.leaderboard_task import LeaderboardOperator
 from airflow_trainer_provider.pipelines._sweep.plan_task import FirstPlanOperator, NextPlanOperator
-from airflow_trainer_provider.pipelines._sweep.search import MAX_ROUNDS, MAX_TRIALS
 from airflow_trainer_provider.pipelines._sweep.trial_task import LABEL_TEMPLATE, JobTrial, StepTrial
 from airflow_trainer_provider.pipelines._tasks import checked, find_engine
 from airflow_trainer_provider.pipelines._training import (
@@ -117,9 +118,7 @@ def sweep(
     }
     defaults: Any = dict(default_args or {})  # Airflow's own annotation admits no dict.
     with TaskGroup(group_id, default_args=defaults) as group:
-        ids = [
-            RoundIds(group.child_id(f"plan_{n}"), group.child_id(f"trials_{n}")) for n in range(1, rounds + 1)
-        ]
+        ids = round_ids(group.child_id(""), rounds)
         if job is not None:
             _add_jobs(job, ids, settings, each_trial, csv_pvc, csv_image)
         else:
@@ -131,11 +130,11 @@ def _add_jobs(
     job: Mapping[str, Any], ids: Sequence[RoundIds], search: Object, each_trial: Object, pvc: Any, image: str
 ) -> None:
     first = FirstPlanOperator(task_id="plan_1", search=search)
-    last = _add_rounds(ids, first.output, JobTrial, {**each_trial, **job})
     where = {name: job[name] for name in _WHERE if name in job}
     site = job.get("site") or Site(hardware="cpu")
     saving = Pipeline(pvc=pvc, site=site, image=image)._task("leaderboard", {})
-    last >> _leaderboard(ids, saving.operator_arguments(Work(SaveLeaderboard)) | where)
+    board = saving.operator_arguments(Work(SaveLeaderboard)) | where
+    _add_rounds(ids, first.output, JobTrial, {**each_trial, **job}, board)
 
 
 def _add_engine(
@@ -178,29 +177,36 @@ def _add_engine(
         "inputs": inputs,
         "finetune": about,
     }
-    last = _add_rounds(ids, first.output, StepTrial, each_trial | train | trial)
-    best = _leaderboard(ids, task.operator_arguments(Work(SaveLeaderboard)))
+    board = task.operator_arguments(Work(SaveLeaderboard))
+    best = _add_rounds(ids, first.output, StepTrial, each_trial | train | trial, board)
     best.ancestry = replace(ancestry, kind=Checkpoint, pvc=given.pvc)
-    last >> best
     tuned = pipeline.export(best.output)
     if given.evaluate:
         measure(pipeline, given, tuned)
 
 
-def _leaderboard(ids: Sequence[RoundIds], arguments: Object) -> LeaderboardOperator:
-    return LeaderboardOperator(task_id="leaderboard", rounds=ids, trigger_rule="all_done", **arguments)
-
-
 def _add_rounds(
-    ids: Sequence[RoundIds], plan: XComArg, operator: type[JobTrial | StepTrial], arguments: Mapping[str, Any]
-) -> Any:
-    """Returns the last round's trials."""
-    trials = operator.partial(task_id="trials_1", **arguments).expand(planned=plan)
+    ids: Sequence[RoundIds], plan: XComArg, operator: type[JobTrial | StepTrial], each: Object, board: Object
+) -> LeaderboardOperator:
+    """Adds the trials, the later plans and the leaderboard.
+
+    Those two run however the trials ended, and so would run, and fail, after a failure before the trials.
+    Airflow spares them that between a setup and its teardown.
+    """
+    start = EmptyOperator(task_id="trials_start", trigger_rule="all_success").as_setup()
+    # Airflow allows no other rule after a setup, and there are no trials without a plan.
+    trials = operator.partial(task_id="trials_1", **each | {"trigger_rule": "all_success"}).expand(
+        planned=plan
+    )
+    start.set_upstream(list(trials.upstream_list))
+    start >> trials
     for number in range(2, len(ids) + 1):
         planner = NextPlanOperator(task_id=f"plan_{number}", rounds=ids[:number], trigger_rule="all_done")
         trials >> planner
-        trials = operator.partial(task_id=f"trials_{number}", **arguments).expand(planned=planner.output)
-    return trials
+        trials = operator.partial(task_id=f"trials_{number}", **each).expand(planned=planner.output)
+    leaderboard = LeaderboardOperator(task_id="leaderboard", rounds=ids, trigger_rule="all_done", **board)
+    trials >> leaderboard >> EmptyOperator(task_id="trials_end").as_teardown(setups=start)
+    return leaderboard
 
 
 def _check_count(name: str, value: Any, most: int) -> None:

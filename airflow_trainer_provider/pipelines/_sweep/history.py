@@ -1,21 +1,13 @@
 """Reads a sweep's rounds back from Airflow."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from airflow_trainer_provider._airflow.compat import AirflowFailException, AirflowSkipException
 from airflow_trainer_provider._manifests.options import parse_arguments
-from airflow_trainer_provider.pipelines._sweep.search import Search
-from airflow_trainer_provider.pipelines._sweep.trials import Result, Trial
-
-SEARCH_XCOM = "search"
-RESULT_XCOM = "trial"
-
-
-class RoundIds(NamedTuple):
-    plan: str
-    trials: str
+from airflow_trainer_provider._sweeps.history import RESULT_XCOM, SEARCH_XCOM, RoundIds, confirmed
+from airflow_trainer_provider._sweeps.search import Search
+from airflow_trainer_provider._sweeps.trials import Result, Trial
 
 
 class History(NamedTuple):
@@ -61,20 +53,6 @@ def _results(ti: Any, task_id: str, planned: Sequence[Trial]) -> list[Result]:
         )
         for index, trial in enumerate(planned)
     ]
-
-
-def confirmed(blank: Result, noted: Result | None, state: str | None) -> Result:
-    """What a task noted, if that is of the planned trial and agrees with the task's state. Else a failure."""
-    if noted and noted.trial == blank.trial:
-        if (state == "success" and noted.score is not None) or (state == "failed" and noted.error):
-            return noted
-    elif noted and state == "success":
-        return replace(blank, error="Its task last ran under another plan. Clear it.")
-    if state == "upstream_failed":
-        return replace(
-            blank, error="It did not start, as a task that it needs has failed. See that task's log."
-        )
-    return replace(blank, error=f"Its task is in state {state} and left no result. See its log, or clear it.")
 
 
 def _states(ti: Any, task_ids: list[str]) -> dict[str, str | None]:

@@ -14,16 +14,15 @@ from airflow_trainer_provider._airflow.compat import AirflowFailException
 from airflow_trainer_provider._objects import Object, dig
 from airflow_trainer_provider._steps.bundle import FOLDER
 from airflow_trainer_provider._steps.leaderboard import BOARD_FILE
+from airflow_trainer_provider._sweeps.history import LEADERBOARD_XCOM, RoundIds
+from airflow_trainer_provider._sweeps.ranking import as_lines, leaderboard
+from airflow_trainer_provider._sweeps.space import label
 from airflow_trainer_provider.pipelines._checking import See
 from airflow_trainer_provider.pipelines._step import Request, StepOperator
-from airflow_trainer_provider.pipelines._sweep.history import History, RoundIds, read_history
-from airflow_trainer_provider.pipelines._sweep.ranking import as_lines, leaderboard
-from airflow_trainer_provider.pipelines._sweep.space import label
+from airflow_trainer_provider.pipelines._sweep.history import History, read_history
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
-
-LEADERBOARD_XCOM = "leaderboard"
 
 
 class LeaderboardOperator(StepOperator):

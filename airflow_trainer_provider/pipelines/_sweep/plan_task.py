@@ -7,31 +7,28 @@ from airflow.sdk import BaseOperator
 
 from airflow_trainer_provider._airflow.arguments import spending_no_retries
 from airflow_trainer_provider._airflow.compat import AirflowSkipException, conf
+from airflow_trainer_provider._airflow.failures import NotesFailures
 from airflow_trainer_provider._manifests.arguments import from_text
 from airflow_trainer_provider._manifests.options import parse_arguments
 from airflow_trainer_provider._manifests.structure import content_hash
 from airflow_trainer_provider._objects import Object
 from airflow_trainer_provider._steps.engines.base import Engine
+from airflow_trainer_provider._sweeps.history import SEARCH_XCOM, RoundIds
+from airflow_trainer_provider._sweeps.rounds import plan_round
+from airflow_trainer_provider._sweeps.search import Search
+from airflow_trainer_provider._sweeps.space import label
+from airflow_trainer_provider._sweeps.trials import Trial
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines._checking import Checked, See, as_rendered
 from airflow_trainer_provider.pipelines._setup import read_setup, read_training
 from airflow_trainer_provider.pipelines._sweep.engine_checks import check_engine
-from airflow_trainer_provider.pipelines._sweep.history import (
-    SEARCH_XCOM,
-    RoundIds,
-    noted_results,
-    read_history,
-)
-from airflow_trainer_provider.pipelines._sweep.rounds import plan_round
-from airflow_trainer_provider.pipelines._sweep.search import Search
-from airflow_trainer_provider.pipelines._sweep.space import label
-from airflow_trainer_provider.pipelines._sweep.trials import Trial
+from airflow_trainer_provider.pipelines._sweep.history import noted_results, read_history
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 
-class FirstPlanOperator(Checked, BaseOperator):
+class FirstPlanOperator(NotesFailures, Checked, BaseOperator):
     """Checks the whole sweep before any job is made, and keeps its settings for the later tasks.
 
     :param search: The arguments of `Search`, still with their templates.
@@ -80,7 +77,7 @@ class FirstPlanOperator(Checked, BaseOperator):
         return [trial.to_dict() for trial in trials]
 
 
-class NextPlanOperator(BaseOperator):
+class NextPlanOperator(NotesFailures, BaseOperator):
     """Plans the last of `rounds` from those before it, or skips it.
 
     Clearing a trial clears every later round too, and a task loses its XCom as it starts. So a plan that
@@ -99,7 +96,7 @@ class NextPlanOperator(BaseOperator):
         if not trials:
             raise AirflowSkipException("The sweep has no trial left for this round.")
         _announce(self, trials)
-        ended = {each.trial.number: each for each in noted.values() if each.score is not None or each.error}
+        ended = {each.trial.number: each for each in noted.values() if each.has_ended}
         planned = [trial.to_dict() for trial in trials]
         for index, trial in enumerate(trials):
             if (earlier := ended.get(trial.number)) and earlier.trial == trial:

@@ -16,11 +16,11 @@ from airflow_trainer_provider._airflow.compat import (
 from airflow_trainer_provider._manifests.structure import content_hash
 from airflow_trainer_provider._objects import Object, dig
 from airflow_trainer_provider._steps.trial import Trial as Scored
+from airflow_trainer_provider._sweeps.history import RESULT_XCOM
+from airflow_trainer_provider._sweeps.space import label
+from airflow_trainer_provider._sweeps.trials import Result, Trial, read_score
 from airflow_trainer_provider.operators import TrainJobOperator
 from airflow_trainer_provider.pipelines._step import StepOperator
-from airflow_trainer_provider.pipelines._sweep.history import RESULT_XCOM
-from airflow_trainer_provider.pipelines._sweep.space import label
-from airflow_trainer_provider.pipelines._sweep.trials import Result, Trial, read_score
 from airflow_trainer_provider.pipelines._turns import Turn
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class _Scoring(_Operator):
             "Nothing has changed for this trial, so it keeps its result. To train it, clear it alone."
         )
         now = self._result(context)
-        self._note(context, replace(earlier, map_index=now.map_index, try_number=now.try_number))
+        self._note(context, earlier.repeated(now.map_index, now.try_number))
         if earlier.error:
             raise AirflowFailException(earlier.error)
         return earlier.job

@@ -1,12 +1,15 @@
 """The tasks that `sweep` makes, and what its first task refuses."""
 
+import re
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
 
 from airflow_trainer_provider._airflow.compat import AirflowFailException
@@ -46,17 +49,28 @@ def example(monkeypatch):
 )
 def test_each_round_is_a_plan_and_its_trials(arguments, rounds):
     order = [task.task_id.removeprefix("sweep.") for task in build(job=JOB, **arguments).topological_sort()]
-    assert order == [
-        *(f"{kind}_{n + 1}" for n in range(rounds) for kind in ("plan", "trials")),
-        "leaderboard",
-    ]
+    first, *others = (f"{kind}_{n + 1}" for n in range(rounds) for kind in ("plan", "trials"))
+    assert order == [first, "trials_start", *others, "leaderboard", "trials_end"]
+
+
+def test_a_failure_before_the_trials_holds_back_the_sweeps_own_tasks_and_no_other():
+    with DAG("dag") as dag:
+        rules = {"trigger_rule": "none_failed"}
+        group = sweep(space={"x": [1]}, job=JOB, rungs=[2], default_args=rules)
+        group >> (alert := EmptyOperator(task_id="alert", trigger_rule="one_failed"))
+    dag.validate()
+    held = {task.task_id for task in dag.tasks if list(task.get_upstreams_only_setups())}
+    assert held == {f"sweep.{task}" for task in ("trials_1", "plan_2", "trials_2", "leaderboard")}
+    assert alert.upstream_task_ids == {"sweep.leaderboard"}
 
 
 def test_the_sweep_is_checked_first_and_the_model_converted_once():
     dag = build(finetune=FINETUNE, rungs=[2])
-    assert [task.task_id for task in dag.roots + dag.leaves] == ["sweep.plan_1", "sweep.evaluate"]
+    ends = [task.task_id for task in dag.roots + dag.leaves if not task.is_teardown]
+    assert ends == ["sweep.plan_1", "sweep.evaluate"]
     assert [task.task_id for task in dag.tasks if task.is_mapped] == ["sweep.trials_1", "sweep.trials_2"]
-    assert dag.get_task("sweep.convert").downstream_task_ids == {"sweep.trials_1", "sweep.trials_2"}
+    waiting = dag.get_task("sweep.convert").downstream_task_ids
+    assert waiting == {"sweep.trials_start", "sweep.trials_1", "sweep.trials_2"}
 
 
 @pytest.mark.parametrize(
@@ -119,6 +133,13 @@ def test_the_example_plans_six_trials_to_its_first_rung(example):
 def test_the_examples_form_can_ask_for_tpe(example):
     space = {"learning_rate": {"min": 1e-5, "max": 1e-3, "log": True}}
     assert [stop for _, stop in first_plan(example, space=space, search="tpe")] == [0, 0]
+
+
+def test_what_make_ui_installs_can_run_the_forms_tpe():
+    root = EXAMPLE.parents[1]
+    (extras,) = re.findall(r'for-users:(?:.*\n)+?.*--editable "\.\[(.*)\]"', (root / "Makefile").read_text())
+    offered = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(offered["tpe"]) <= {each for extra in extras.split(",") for each in offered[extra]}
 
 
 def test_parsing_the_example_imports_no_optuna():

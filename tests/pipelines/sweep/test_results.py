@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from airflow_trainer_provider._steps.leaderboard import BOARD_FILE
+from airflow_trainer_provider._sweeps.history import confirmed
+from airflow_trainer_provider._sweeps.trials import Result, Trial, read_score
 from airflow_trainer_provider.exceptions import InvalidInputError
-from airflow_trainer_provider.pipelines._sweep.history import confirmed
-from airflow_trainer_provider.pipelines._sweep.trials import Result, Trial, read_score
 from tests.support.steps import run_step
 
 WHOLE = Trial("sweep", 3, {"x": 1})

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_trainer_provider._manifests.options import parse_arguments
+from airflow_trainer_provider._sweeps import search as search_module
+from airflow_trainer_provider._sweeps.ranking import leaderboard
+from airflow_trainer_provider._sweeps.rounds import plan_round
+from airflow_trainer_provider._sweeps.search import Search
+from airflow_trainer_provider._sweeps.space import identity
+from airflow_trainer_provider._sweeps.trials import Result
 from airflow_trainer_provider.exceptions import InvalidInputError
-from airflow_trainer_provider.pipelines._sweep import search as search_module
-from airflow_trainer_provider.pipelines._sweep.ranking import leaderboard
-from airflow_trainer_provider.pipelines._sweep.rounds import plan_round
-from airflow_trainer_provider.pipelines._sweep.search import Search
-from airflow_trainer_provider.pipelines._sweep.space import identity
-from airflow_trainer_provider.pipelines._sweep.trials import Result
 
 UNIT = {"min": 0, "max": 1}
 END = 100

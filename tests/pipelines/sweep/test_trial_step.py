@@ -8,8 +8,8 @@ from airflow.sdk import DAG
 
 from airflow_trainer_provider._steps.catalog import load_step
 from airflow_trainer_provider._steps.step import SETTINGS_VARIABLE
+from airflow_trainer_provider._sweeps.trials import Trial
 from airflow_trainer_provider.pipelines import sweep
-from airflow_trainer_provider.pipelines._sweep.trials import Trial
 from tests.support.steps import run_step
 from tests.support.training import MAX_LENGTH, write_dataset
 

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from airflow_trainer_provider._manifests.arguments import Count, OrText
 from airflow_trainer_provider._manifests.findings import shown
 from airflow_trainer_provider._manifests.options import Arguments
-from airflow_trainer_provider.pipelines._sweep.space import Range, Space, parse_space
+from airflow_trainer_provider._sweeps.space import Range, Space, parse_space
 
 MAX_TRIALS = 1024  # Airflow's default max_map_length.
 MAX_ROUNDS = 32

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from airflow_trainer_provider._sweeps.search import Search
+from airflow_trainer_provider._sweeps.space import Values, identity
+from airflow_trainer_provider._sweeps.trials import Result, Trial
 from airflow_trainer_provider.exceptions import InvalidInputError
-from airflow_trainer_provider.pipelines._sweep.search import Search
-from airflow_trainer_provider.pipelines._sweep.space import Values, identity
-from airflow_trainer_provider.pipelines._sweep.trials import Result, Trial
 
 Rounds = Sequence[Sequence[Result]]
 
@@ -17,7 +17,7 @@ _MOST_DRAWS = 200_000
 def plan_round(search: Search, sweep: str, past: Rounds, begun: Iterable[Trial] = ()) -> list[Trial]:
     """Empty if the round is not needed. `begun` is what it ran before it was cleared, if it was."""
     if past and search.rungs:
-        return _survivors(search, past) if len(past) <= len(search.rungs) else []
+        return survivors(search, past) if len(past) <= len(search.rungs) else []
     if not (count := search.new_trials(len(past))):
         return []
     results = [result for each in past for result in each]
@@ -35,7 +35,7 @@ def _candidates(search: Search, results: Sequence[Result], count: int) -> Iterat
         yield from search.domain.grid()
     seed = f"{search.seed}/{len(results)}"
     if results:
-        from airflow_trainer_provider.pipelines._sweep.tpe import proposals
+        from airflow_trainer_provider._sweeps.tpe import proposals
 
         # In a small space TPE keeps returning to the best point, and chance has to find the rest.
         yield from itertools.islice(proposals(search, results, seed), 3 * count)
@@ -51,7 +51,7 @@ def _unseen(candidates: Iterable[Values], tried: Iterable[Values]) -> Iterator[V
     raise InvalidInputError("The space has too few different values for so many trials. Widen its ranges.")
 
 
-def _survivors(search: Search, past: Rounds) -> list[Trial]:
+def survivors(search: Search, past: Rounds) -> list[Trial]:
     scored = [result for result in past[-1] if result.score is not None]
     scored.sort(key=lambda result: (search.cost(result.score), result.trial.number))
     best = scored[: max(1, len(past[-1]) // search.keep_one_in)]

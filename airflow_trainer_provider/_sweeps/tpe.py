@@ -7,9 +7,9 @@ from typing import Any
 import optuna
 from optuna import distributions
 
-from airflow_trainer_provider.pipelines._sweep.search import Search
-from airflow_trainer_provider.pipelines._sweep.space import Choices, Range, Value, Values, identity
-from airflow_trainer_provider.pipelines._sweep.trials import Result
+from airflow_trainer_provider._sweeps.search import Search
+from airflow_trainer_provider._sweeps.space import Choices, Range, Value, Values, identity
+from airflow_trainer_provider._sweeps.trials import Result
 
 
 def proposals(search: Search, results: Sequence[Result], seed: str) -> Iterator[Values]:

@@ -1,13 +1,13 @@
 """What a round's plan asks of a trial, and what came of it. Both are stored in XCom."""
 
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 
 from airflow_trainer_provider._manifests.findings import shown
 from airflow_trainer_provider._objects import Object
-from airflow_trainer_provider._stored import load
+from airflow_trainer_provider._stored import dump, later, load
+from airflow_trainer_provider._sweeps.space import Values
 from airflow_trainer_provider.exceptions import InvalidInputError
-from airflow_trainer_provider.pipelines._sweep.space import Values
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Trial:
     continues: str = ""  # The attempt that trained up to `from_step`.
 
     def to_dict(self) -> Object:
-        return {"format": 1, **asdict(self)}
+        return {"format": 1, **dump(self)}
 
     @classmethod
     def from_dict(cls, stored: Object) -> "Trial":
@@ -41,9 +41,26 @@ class Result:
     step: int | None = None
     error: str | None = None
     job: Object = field(default_factory=dict)  # What its operator returned.
+    moved_from: int | None = later(None)  # The map index at which `attempt` ran, if that was another.
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.task_id, self.map_index
+
+    @property
+    def has_ended(self) -> bool:
+        return self.score is not None or bool(self.error)
+
+    @property
+    def ran_at(self) -> int:
+        return self.map_index if self.moved_from is None else self.moved_from
+
+    def repeated(self, map_index: int, try_number: int) -> "Result":
+        moved_from = None if self.ran_at == map_index else self.ran_at
+        return replace(self, map_index=map_index, try_number=try_number, moved_from=moved_from)
 
     def to_dict(self) -> Object:
-        return {"format": 1, **asdict(self), "trial": self.trial.to_dict()}
+        return {"format": 1, **dump(self), "trial": self.trial.to_dict()}
 
     @classmethod
     def from_dict(cls, stored: Object) -> "Result":
