@@ -136,10 +136,7 @@ class Pod:
 
     @cached_property
     def accelerators(self) -> int:
-        # The API server refuses a request for a device that has no equal limit.
-        limits = each_at(self.obj, "spec.containers.resources.limits")
-        counts = (str(count) for each in limits for name, count in each.items() if is_accelerator(name))
-        return sum(int(count) for count in counts if count.isdecimal())
+        return accelerators_of(self.obj)
 
     @cached_property
     def grace(self) -> int:
@@ -180,6 +177,13 @@ class Pod:
             return None
         found = Interruption(self.name, asked, evicted=bool(disruption))
         return found if holds_resources(self.obj) or found.spoils(self.finished_at) else None
+
+
+def accelerators_of(pod: Object) -> int:
+    # The API server refuses a request for a device that has no equal limit.
+    limits = each_at(pod, "spec.containers.resources.limits")
+    counts = (str(count) for each in limits for name, count in each.items() if is_accelerator(name))
+    return sum(int(count) for count in counts if count.isdecimal())
 
 
 def holds_resources(pod: Object) -> bool:

@@ -187,7 +187,7 @@ _CONTAINER = "name image restartCount state lastState"
 _READS = {
     "Workload": (
         *("metadata.generation", "status.conditions.observedGeneration"),
-        *_under("spec", "active queueName"),
+        *_under("spec", "active queueName podSets.count podSets.template.spec.containers.resources.limits"),
         *_under("status", "clusterName schedulingStats requeueState"),
         *_under("status.admissionChecks", "name state message"),
     ),

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_trainer_provider._lifecycle.assess import assess
+from airflow_trainer_provider._lifecycle.demand import accelerators_asked
 from airflow_trainer_provider._lifecycle.fields import uid_of
 from airflow_trainer_provider._lifecycle.job_history import JobHistory, advance
 from airflow_trainer_provider._lifecycle.policy import GiveUp, Limits, decide
@@ -49,6 +50,14 @@ def test_a_job_that_succeeds_never_looks_failed_or_stays_blocked_whatever_can_be
         assert state.phase is not Phase.FAILED
         assert not isinstance(decide(state, history, Limits(blocked_grace=3, startup_timeout=8), now), GiveUp)
     assert history.verdict.phase is Phase.SUCCEEDED
+
+
+def test_a_job_asks_for_its_accelerators_before_it_has_pods():
+    trace = "queued-then-admitted"
+    slimmed = [change._replace(obj=slim(change.obj)) for change in changes_of(trace)]
+    seen = [(assess(each), each) for each in snapshots(job_of(trace), slimmed) if each.workload]
+    assert {state.phase for state, _ in seen} >= {Phase.QUEUED, Phase.STARTING, Phase.RUNNING}
+    assert {accelerators_asked(state, snapshot) for state, snapshot in seen} == {2}
 
 
 @every_trace
