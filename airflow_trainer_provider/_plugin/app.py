@@ -1,16 +1,25 @@
-"""The tab's routes. All of them, its scripts included, lie under a DAG and need the right to read it."""
+"""The pages' routes. All of them need a login, and those under a DAG also need the right to read it."""
 
+import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
-from airflow.api_fastapi.core_api.security import requires_access_dag
-from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+from airflow.api_fastapi.app import get_auth_manager
+from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
+from airflow.api_fastapi.core_api.security import GetUserDep, get_user, requires_access_dag
+from airflow.models.dag import DagModel
+from airflow.utils.session import create_session
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse
+from sqlalchemy.orm import Session
 
 from airflow_trainer_provider._objects import Object
-from airflow_trainer_provider._plugin import login, views
+from airflow_trainer_provider._plugin import login
+from airflow_trainer_provider._plugin.fleet_view import fleet_view
 from airflow_trainer_provider._plugin.run_view import run_view
+from airflow_trainer_provider._plugin.task_view import task_view
 
 _FILES = {file.name: file for file in Path(__file__).with_name("static").iterdir()}
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -24,7 +33,8 @@ _HEADERS = {
 }
 _SHOWN = (None, DagAccessEntity.TASK_INSTANCE, DagAccessEntity.XCOM)
 
-app = FastAPI(openapi_url=None, dependencies=[Depends(requires_access_dag("GET", each)) for each in _SHOWN])
+app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
+of_dag = APIRouter(dependencies=[Depends(requires_access_dag("GET", each)) for each in _SHOWN])
 
 
 @app.middleware("http")
@@ -39,18 +49,35 @@ async def confine(request: Request, answer: Callable[[Request], Awaitable[Respon
     return response
 
 
-@app.get("/dags/{dag_id}/task")
+@of_dag.get("/task")
 def task(dag_id: str, run_id: str, task_id: str, map_index: int = Query(-1, ge=-1, lt=2**31)) -> Object:
-    return views.task_view(dag_id, run_id, task_id, map_index)
+    return task_view(dag_id, run_id, task_id, map_index)
 
 
-@app.get("/dags/{dag_id}/run")
+@of_dag.get("/run")
 def run(dag_id: str, run_id: str) -> Object:
     return run_view(dag_id, run_id)
 
 
-@app.get("/dags/{dag_id}/{name}")
+@app.get("/fleet/fleet")
+def fleet(user: GetUserDep) -> Object:
+    with create_session() as session:
+        return fleet_view(session, partial(_may_read, user, session), time.time())
+
+
+def _may_read(user: Any, session: Session, dag_id: str) -> bool:
+    """Airflow's own list of a user's DAGs would not ask about their task instances and XCom."""
+    details = DagDetails(id=dag_id, team_name=DagModel.get_team_name(dag_id, session=session))
+    allows = partial(get_auth_manager().is_authorized_dag, method="GET", details=details, user=user)
+    return all(allows(access_entity=each) for each in _SHOWN)
+
+
+@app.get("/fleet/{name}")
+@of_dag.get("/{name}")
 def file(name: str) -> FileResponse:
     if name not in _FILES:
         raise HTTPException(404)
     return FileResponse(_FILES[name], media_type=_TYPES.get(_FILES[name].suffix))
+
+
+app.include_router(of_dag, prefix="/dags/{dag_id}")

@@ -1,4 +1,4 @@
-"""Lets the tab load on Airflow 3.1.0, which keeps its login in localStorage, where no frame's request finds it.
+"""Lets the pages load on Airflow 3.1.0, which keeps its login in localStorage, where no frame's request finds it.
 
 The refusal of the page copies that login to a cookie, for a minute, and asks again. Airflow checks it as it
 checks any other. The cookie opens only the page's own files: its script sends the login itself for the data.

@@ -1,12 +1,17 @@
 // Keeps the page current, and in Airflow's theme.
 
+import { fleetSections } from "./fleet.js";
 import { runSections } from "./run.js";
 import { taskSections } from "./task.js";
 
-const POLL_MILLISECONDS = { task: 3000, run: 10000 };
+const VIEWS = {
+  task: { sections: taskSections, pollSeconds: 3 },
+  run: { sections: runSections, pollSeconds: 10 },
+  fleet: { sections: fleetSections, pollSeconds: 15 },
+};
 
 const query = new URLSearchParams(location.search);
-const view = query.has("task_id") ? "task" : "run";
+const view = query.has("task_id") ? "task" : query.has("run_id") ? "run" : "fleet";
 // Airflow leaves the placeholder as it is for a task that is not mapped.
 if (!/^\d+$/.test(query.get("map_index"))) query.delete("map_index");
 
@@ -40,6 +45,17 @@ function show(sections) {
   shown = next;
 }
 
+// A table with a running clock is drawn again at every poll, and its reader must not lose their place.
+function keepingScroll(redraw) {
+  const tables = () => [...main.querySelectorAll(".card .scroll")].map((box) => [box.closest(".card").className, box]);
+  const before = tables().map(([card, box]) => ({ card, left: box.scrollLeft, top: box.scrollTop }));
+  redraw();
+  for (const [card, box] of tables()) {
+    const index = before.findIndex((old) => old.card === card);
+    if (index >= 0) box.scrollTo(...before.splice(index, 1));
+  }
+}
+
 function ask() {
   const headers = loginIsStored ? { Authorization: `Bearer ${localStorage.getItem("token") ?? ""}` } : {};
   return fetch(`${view}?${query}`, { headers, signal: AbortSignal.timeout(60000) });
@@ -54,7 +70,8 @@ async function refresh() {
   if (response.status === 401) throw new Error("Your login has ended. Reload the page.");
   if (response.status === 403) throw new Error("You may not read this DAG's tasks and XCom.");
   if (!response.ok) throw new Error(`Airflow answered with status ${response.status}.`);
-  show((view === "task" ? taskSections : runSections)(await response.json()));
+  const sections = VIEWS[view].sections(await response.json());
+  keepingScroll(() => show(sections));
 }
 
 async function poll() {
@@ -65,7 +82,7 @@ async function poll() {
     trouble.textContent = `This page is not being updated. ${error.message}`;
     trouble.hidden = false;
   }
-  setTimeout(poll, POLL_MILLISECONDS[view]);
+  setTimeout(poll, 1000 * VIEWS[view].pollSeconds);
 }
 
 followTheme();
