@@ -19,6 +19,10 @@ def test_the_metadata_fits_airflows_schema_and_names_what_exists():
     assert info["extra-links"] == [f"{link.__module__}.{link.__name__}" for link in links]
 
 
-def test_the_plugin_puts_a_tab_on_tasks_and_on_runs():
+def test_the_plugin_puts_a_tab_on_tasks_and_on_runs_and_a_page_in_the_menu():
     (entry,) = entry_points(group="airflow.plugins", name="trainer")
-    assert [view["destination"] for view in entry.load().external_views] == ["task_instance", "dag_run"]
+    assert [view["destination"] for view in entry.load().external_views] == [
+        "task_instance",
+        "dag_run",
+        "nav",
+    ]
