@@ -1,6 +1,7 @@
 """Every example in the manual is run or parsed, and every link leads somewhere."""
 
 import configparser
+import inspect
 import json
 import re
 import shlex
@@ -10,11 +11,14 @@ from pathlib import Path
 import pytest
 import typer.main
 import yaml
+from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.sdk import DAG
 
 from airflow_trainer_provider import operators, pipelines, sensors
+from airflow_trainer_provider._airflow.session import Session
 from airflow_trainer_provider._cli.main import app
 from airflow_trainer_provider._provider_info import SETTINGS
+from airflow_trainer_provider.exceptions import JobFailedError
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,6 +27,7 @@ PUBLIC = {
     name: getattr(module, name) for module in (operators, pipelines, sensors) for name in module.__all__
 }
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+EXCERPT = re.compile(r"# From (\S+)\n(.*)", re.DOTALL)
 
 
 def examples(*languages):
@@ -40,11 +45,68 @@ def test_every_example_says_what_it_is():
     }
 
 
+def run(code, folder):
+    """The tasks that an example makes."""
+    (file := folder / "example.py").write_text(code)  # A decorated function is read from its file.
+    dags, enter = [], DAG.__enter__
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DAG, "__enter__", lambda dag: dags.append(dag) or enter(dag))
+        with DAG("around_a_fragment"):
+            exec(compile(code, file, "exec"), {"__name__": "example", **PUBLIC})
+    return [task for dag in dags for task in dag.tasks]
+
+
+def first_example(page, folder):
+    blocks = FENCE.findall((ROOT / "docs" / page).read_text())
+    return run(next(code for language, code in blocks if language == "python"), folder)
+
+
 @pytest.mark.parametrize("code", examples("python"))
-def test_python_examples_make_tasks(code, tmp_path):
-    (file := tmp_path / "example.py").write_text(code)  # A decorated function is read from its file.
-    with DAG("around_a_fragment"):
-        exec(compile(code, file, "exec"), {"__name__": "example", **PUBLIC})
+def test_python_examples_make_tasks_whose_jobs_are_valid(code, tmp_path, monkeypatch):
+    if excerpt := EXCERPT.match(code):
+        assert excerpt[2] in (ROOT / excerpt[1]).read_text()
+        return
+    monkeypatch.setenv("AIRFLOW__TRAINER__BACKEND", "local")
+    monkeypatch.setenv("AIRFLOW__TRAINER__LOCAL_HOME", str(tmp_path / "local"))
+    for task in run(code, tmp_path):
+        # The others need a file, a runtime or an earlier task's output.
+        if type(task) is operators.TrainJobOperator and task.image and not task.runtime:
+            task.render_template_fields({"ds": "2026-01-01"})
+            with Session(task._backend()) as session:
+                assert session.run(task._plan(session.api, "ml")).job["kind"] == "TrainJob"
+
+
+@pytest.mark.parametrize(
+    ("error", "team"),
+    [
+        (JobFailedError("It failed.\nIts log", cause="Hardware"), "#cluster"),
+        (JobFailedError("It failed.\nIts log", reason="NodeLost"), "#cluster"),
+        (JobFailedError("It failed.\nIts log", cause="Program"), "#training"),
+        (ValueError("It failed."), "#training"),
+    ],
+)
+def test_the_alert_reaches_the_right_team(error, team, tmp_path, capsys):
+    [task] = first_example("alerts.md", tmp_path)
+    [alert] = task.on_failure_callback
+    alert({"exception": error, "ti": task})
+    assert capsys.readouterr().out == f"{team} train It failed.\n"
+
+
+def test_the_nightly_model_is_published_only_through_its_gate(tmp_path):
+    tasks = first_example("nightly.md", tmp_path)
+    gate = next(task for task in tasks if task.task_id == "gate")
+    assert "publish" in gate.downstream_task_ids
+    baselines = {}, {"validation_loss": 1.1}, {"validation_loss": 1.0}, {"validation_loss": 0.9}
+    assert [gate.judge({"validation_loss": 1.0}, each) for each in baselines] == [True, True, True, False]
+
+
+def test_every_argument_of_the_pod_operator_is_accounted_for():
+    guide = (
+        (ROOT / "docs" / "moving-from-pod-operator.md").read_text().partition("## Argument by argument")[2]
+    )
+    arguments = set(inspect.signature(KubernetesPodOperator.__init__).parameters) - {"self", "kwargs"}
+    assert "cmds" in arguments
+    assert [name for name in arguments if f"`{name}`" not in guide] == []
 
 
 @pytest.mark.parametrize("code", examples("yaml"))
