@@ -11,11 +11,14 @@ import yaml
 
 from airflow_trainer_provider._airflow.compat import conf
 from airflow_trainer_provider._local import conda
+from airflow_trainer_provider._manifests import checks
+from airflow_trainer_provider._manifests.dialects import NEWEST
+from airflow_trainer_provider._manifests.options import parse_options
+from airflow_trainer_provider._manifests.saving import allow_saving
+from airflow_trainer_provider._manifests.trainjob import build_trainjob
 from airflow_trainer_provider._provider_info import SETTINGS
-from airflow_trainer_provider._sandbox import objects
 from airflow_trainer_provider._steps.engines.llamafactory import LLAMAFACTORY_IMAGE
 from airflow_trainer_provider._steps.engines.megatron import MEGATRON_IMAGE
-from tests.support.sandbox import condition, wait_until
 
 ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "docker"
@@ -57,17 +60,12 @@ def test_compose_reads_its_file_and_airflow_knows_every_setting_in_it(tmp_path):
     assert subprocess.run(command, env=needed | {"AIRFLOW_SECRET": ""}, capture_output=True).returncode
 
 
-@pytest.mark.cluster
-def test_the_shipped_queue_admits_a_job_that_mounts_the_shipped_claim(namespace):
-    for name in ("pvc.yaml", "queue.yaml"):
-        for obj in yaml.safe_load_all((DOCKER / name).read_text()):
-            namespace.apply(obj)
-    container = {"name": "main", "image": "any", "command": ["true"]}
-    container["resources"] = {"limits": {"cpu": "1", "memory": "1Gi", "nvidia.com/gpu": "8"}}
-    volume = {"name": "work", "persistentVolumeClaim": {"claimName": objects.WORKSPACE_CLAIM}}
-    pod = {"restartPolicy": "Never", "containers": [container], "volumes": [volume]}
-    job = objects.make("batch/v1", "Job", "probe", spec={"suspend": True, "template": {"spec": pod}})
-    job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "training"}
-    namespace.apply(job)
-
-    wait_until(lambda: condition(namespace.get("Job", "probe"), "Complete"), "the job to end")
+def test_the_shipped_runtime_gives_a_torchrun_nothing_to_be_warned_of():
+    runtime = yaml.safe_load((DOCKER / "runtime.yaml").read_text())
+    options = parse_options({"num_nodes": 2, "command": ["torchrun", "train.py"]})
+    job = build_trainjob(options, [], runtime)
+    assert [
+        *checks.enforce(runtime),
+        *checks.enforce(job, runtime),
+        *allow_saving(job, runtime, NEWEST),
+    ] == []
