@@ -1,8 +1,11 @@
 """`airflow-trainer list` and `describe`."""
 
+import asyncio
 import json
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import groupby
+from operator import itemgetter
 from typing import Annotated
 
 import typer
@@ -21,14 +24,16 @@ from airflow_trainer_provider._cli.cluster import (
     short_duration,
 )
 from airflow_trainer_provider._cli.lookup import JobName, find_job, kind_named
-from airflow_trainer_provider._cluster.api import Api, ApiError, UnavailableError
+from airflow_trainer_provider._cluster.api import Api, ApiError, ForbiddenError, UnavailableError
 from airflow_trainer_provider._cluster.conclusion import conclude
 from airflow_trainer_provider._cluster.informers import queue_positions
 from airflow_trainer_provider._cluster.inventory import list_jobs, read_snapshots
 from airflow_trainer_provider._cluster.jobs import JobRef, read_parts, with_events
 from airflow_trainer_provider._cluster.ownership import Claim
+from airflow_trainer_provider._cluster.resources import BY_KIND
 from airflow_trainer_provider._cluster.wait_types import Assignment
-from airflow_trainer_provider._lifecycle.fields import created_at, last_seen_at
+from airflow_trainer_provider._lifecycle.demand import accelerators_asked
+from airflow_trainer_provider._lifecycle.fields import created_at, last_seen_at, namespace_of
 from airflow_trainer_provider._lifecycle.kinds import KINDS
 from airflow_trainer_provider._lifecycle.pods import Pod, ranked
 from airflow_trainer_provider._lifecycle.policy import Judgement, Limits, judge
@@ -36,6 +41,7 @@ from airflow_trainer_provider._lifecycle.snapshot import Snapshot, gather
 from airflow_trainer_provider._lifecycle.state import JobState, Phase
 from airflow_trainer_provider._manifests.names import label_value
 from airflow_trainer_provider._objects import DAG_LABEL, Object, dig
+from airflow_trainer_provider.exceptions import InvalidInputError
 
 _SHOWN_EVENTS = 20
 
@@ -44,37 +50,63 @@ def list_command(
     queue: Annotated[str | None, typer.Option(help="Only the jobs in this LocalQueue.")] = None,
     kind: Annotated[str | None, typer.Option(help="Only the jobs of this kind.")] = None,
     dag: Annotated[str | None, typer.Option(help="Only the jobs of this DAG.")] = None,
+    all_namespaces: Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="The jobs of every namespace.")
+    ] = False,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
     output: Output = Format.TEXT,
 ) -> None:
-    """List the jobs of every kind, oldest first, whoever made them."""
+    """List the jobs of every kind, oldest first, with their accelerators and their Airflow tasks."""
+    if all_namespaces and namespace is not None:
+        raise InvalidInputError(f"-A lists every namespace, and -n only {namespace!r}. Give one of them.")
     kinds = [kind_named(kind)] if kind else list(KINDS)
 
     async def read(api: Api, namespace: str) -> tuple[list[Object], float]:
-        labels = f"{DAG_LABEL}={label_value(dag)}" if dag else ""
-        jobs, forbidden = await list_jobs(api, namespace, kinds, labels=labels)
-        if kinds[0] in forbidden and not jobs:
-            raise forbidden[kinds[0]]
-        if forbidden:
-            log.info("Left out, as they may not be listed: %s.", ", ".join(sorted(forbidden)))
-        jobs.sort(key=lambda job: (created_at(job), job["metadata"]["name"]))
-        summaries = [_summary(each, _judge(api, each)) for each in await read_snapshots(api, namespace, jobs)]
+        snapshots = await _find(api, None if all_namespaces else namespace, kinds, dag)
+        summaries = [_summary(each, _judge(api, each)) for each in snapshots]
+        summaries.sort(key=itemgetter("created_at", "namespace", "name"))
         if not (chosen := [job for job in summaries if queue in (None, job["queue"])]):
-            log.info("No jobs found in namespace %s.", namespace)
+            log.info("No jobs found in %s.", "any namespace" if all_namespaces else f"namespace {namespace}")
         return chosen, api.now()
 
     jobs, now = Cluster(namespace, context, kubeconfig).run(read)
     if output is Format.JSON:
         print_json({"items": jobs})
     elif jobs:
-        columns = "kind", "name", "queue", "phase", "reason"
-        rows = [
-            [*map(job.get, columns), short_duration(now - job["created_at"]), dig(job, "task", "dag_id")]
-            for job in jobs
-        ]
-        print_table([[*map(str.upper, columns), "AGE", "DAG"], *rows])
+        rows = [_row(job, now) for job in jobs]
+        columns = [name for name in rows[0] if all_namespaces or name != "namespace"]
+        print_table([[*map(str.upper, columns)], *([*map(row.get, columns)] for row in rows)])
+
+
+async def _find(api: Api, namespace: str | None, kinds: list[str], dag: str | None) -> list[Snapshot]:
+    labels = f"{DAG_LABEL}={label_value(dag)}" if dag else ""
+    jobs, forbidden = await list_jobs(api, namespace, kinds, labels=labels)
+    if kinds[0] in forbidden and not jobs:
+        if namespace:
+            raise forbidden[kinds[0]]
+        raise ForbiddenError(
+            f"This account may not list {BY_KIND[kinds[0]]} across namespaces. Use -n NAMESPACE in place "
+            "of -A, or ask the cluster's administrator for a ClusterRole that allows it."
+        )
+    if forbidden:
+        log.info("Left out, as they may not be listed: %s.", ", ".join(sorted(forbidden)))
+    # A namespace at a time, as the right to see pods may differ from one to the next.
+    groups = groupby(sorted(jobs, key=namespace_of), namespace_of)
+    found = await asyncio.gather(*(read_snapshots(api, name, list(group)) for name, group in groups))
+    return [snapshot for snapshots in found for snapshot in snapshots]
+
+
+def _row(job: Object, now: float) -> Object:
+    task = job["task"] or {}
+    index = task.get("map_index", -1)
+    return {key: job[key] for key in ("namespace", "kind", "name", "queue", "phase", "reason")} | {
+        "accelerators": job["accelerators_asked"] or None,
+        "age": short_duration(now - job["created_at"]),
+        "dag": task.get("dag_id"),
+        "task": task.get("task_id") if index < 0 else f"{task['task_id']}[{index}]",
+    }
 
 
 def describe(
@@ -117,6 +149,7 @@ def _summary(snapshot: Snapshot, judgement: Judgement) -> Object:
     claim = Claim.of(snapshot.job)
     task = ("dag_id", "run_id", "task_id", "map_index", "try_number")
     return judgement.state.to_dict() | {
+        "accelerators_asked": accelerators_asked(judgement.state, snapshot),
         "created_at": created_at(snapshot.job),
         "queued_seconds": round(judgement.history.queued_seconds(judgement.at), 1),
         "run_seconds": round(judgement.history.run_seconds(judgement.at), 1),
@@ -163,6 +196,7 @@ def _print_description(job: Object, now: float) -> None:
         "Blocked": job["blocked"] and "yes, if it stays like this",
         "Queue": job["queue"],
         "Position": job["position"],
+        "Accelerators": job["accelerators_asked"],
         "Queued for": job["queue"] and short_duration(job["queued_seconds"]),
         "Ran for": job["run_seconds"] and short_duration(job["run_seconds"]),
         "Evictions": job["evictions"],

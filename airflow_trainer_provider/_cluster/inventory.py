@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from airflow_trainer_provider._cluster.api import HIDDEN, Api, ForbiddenError, NotServedError, list_all
 from airflow_trainer_provider._cluster.jobs import sources_of
@@ -14,18 +15,22 @@ from airflow_trainer_provider._objects import Object, dig, labels_of, name_of
 
 
 async def list_jobs(
-    api: Api, namespace: str, kinds: Iterable[str] = KINDS, *, labels: str = "", fields: str = ""
+    api: Api, namespace: str | None, kinds: Iterable[str] = KINDS, *, labels: str = "", fields: str = ""
 ) -> tuple[list[Object], dict[str, ForbiddenError]]:
-    """The jobs that are no part of another, and the kinds that are installed but may not be listed."""
+    """The jobs that are no part of another, and the kinds that are installed but may not be listed.
+
+    A `namespace` of None means all of them.
+    """
     forbidden: dict[str, ForbiddenError] = {}
 
     async def read(kind: str) -> list[Object]:
+        resource = replace(BY_KIND[kind], namespaced=namespace is not None)
         with suppress(NotServedError):
             try:
-                return await list_all(api, BY_KIND[kind], namespace, labels=labels, fields=fields)
+                return await list_all(api, resource, namespace or "", labels=labels, fields=fields)
             except ForbiddenError as error:
                 # Permissions are checked first, so a kind that is not installed is forbidden too.
-                await api.read(f"/apis/{BY_KIND[kind].group}/{BY_KIND[kind].versions[0]}")
+                await api.read(f"/apis/{resource.group}/{resource.versions[0]}")
                 forbidden[kind] = error
         return []
 

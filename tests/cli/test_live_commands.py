@@ -1,16 +1,18 @@
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from airflow_trainer_provider._cluster.api import ForbiddenError
+from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._objects import dig
 from airflow_trainer_provider._sandbox.objects import make
 from airflow_trainer_provider.exceptions import InvalidInputError
 from tests.support.cli import Cli, batch_job, trainjob
-from tests.support.sandbox import wait_until
+from tests.support.sandbox import Namespace, wait_until
 
 pytestmark = pytest.mark.cluster
 PROGRAM = Path(sys.executable).with_name("airflow-trainer")
@@ -40,11 +42,11 @@ def test_a_stuck_job_is_explained_and_moves_when_the_one_before_it_is_deleted(cl
     assert re.search(r"Position: +1\n", cli("describe", "jobs/second").stdout)
     assert re.search(r"first-node-0-0-\w+ +0 +Running +0 +sandbox", cli("describe", "first").stdout)
     assert "waits in queue" in cli("logs", "second").stderr
-    rows = [row.split()[:5] for row in cli("list", "--queue", queue).stdout.splitlines()]
+    rows = [row.split()[:6] for row in cli("list", "--queue", queue).stdout.splitlines()]
     assert rows == [
-        ["KIND", "NAME", "QUEUE", "PHASE", "REASON"],
-        ["TrainJob", "first", "q", "running", "-"],
-        ["Job", "second", "q", "queued", "WaitingForQuota"],
+        ["KIND", "NAME", "QUEUE", "PHASE", "REASON", "ACCELERATORS"],
+        ["TrainJob", "first", "q", "running", "-", "1"],
+        ["Job", "second", "q", "queued", "WaitingForQuota", "1"],
     ]
     assert [job["name"] for job in cli.json("list", "--kind", "job")["items"]] == ["second", "unqueued"]
     assert cli.json("list", "--dag", "no such dag")["items"] == []
@@ -145,6 +147,32 @@ def test_names_are_told_apart_and_guessed(cli):
         cli("list", "-n", "default")
 
 
+def test_all_namespaces_are_listed_with_accelerators_and_tasks(cli, namespace, sandbox, tmp_path):
+    dag = namespace.name  # Other tests have jobs on this cluster too.
+    with closing(Namespace(sandbox, "other")) as other:
+        for each, nodes, index in ((namespace, 2, -1), (other, 3, 7)):
+            claim = Claim("airflow", dag, "run", "train", index, 1, 0, "attempt")
+            job = trainjob("twin", numNodes=nodes, resourcesPerNode=ONE_GPU)
+            submitter = cli if each is namespace else Cli(other, tmp_path)
+            submitter("submit", "--queue", each.queue("q", {"nvidia.com/gpu": 1}), submitter.file(job))
+            owned = {"labels": claim.labels(), "annotations": claim.annotations()}
+            each.patch("TrainJob", "twin", {"metadata": owned})
+            reaches(submitter, "twin", accelerators_asked=nodes)
+        with pytest.raises(ForbiddenError, match=r"may not list trainjobs\S+ across namespaces. Use -n"):
+            cli("list", "-A")
+        with pytest.raises(InvalidInputError, match="Give one of them"):
+            cli("list", "-A", "-n", other.name)
+
+        # It may list TrainJobs everywhere, and their Workloads only at home.
+        wider = Cli(namespace, tmp_path, also=["airflow-trainer-runtimes"])
+        head, *rows = map(str.split, wider("list", "-A", "--dag", dag).stdout.splitlines())
+        shown = [dict(zip(head, row, strict=True)) for row in rows]
+        assert {row["NAMESPACE"]: (row["ACCELERATORS"], row["DAG"], row["TASK"]) for row in shown} == {
+            namespace.name: ("2", dag, "train"),
+            other.name: ("-", dag, "train[7]"),
+        }
+
+
 def test_doctor_names_each_missing_permission_and_dead_queue(namespace, tmp_path):
     def problems(cli, exit_code):
         checks = cli.json("doctor", exit_code=exit_code)["checks"]
@@ -159,6 +187,24 @@ def test_doctor_names_each_missing_permission_and_dead_queue(namespace, tmp_path
     queue, role = problems(cli, 1)
     assert queue.startswith("dead on ClusterQueue absent admits nothing")
     assert role.endswith('Role "airflow-trainer" from docker/rbac.yaml. Missing: get pods/log.')
+
+
+@pytest.mark.parametrize("roles", [[], ["airflow-trainer-queues"]])
+def test_doctor_warns_when_jobs_would_bypass_kueue(namespace, tmp_path, monkeypatch, roles):
+    def verdict(*arguments, exit_code=0):
+        checks = cli.json("doctor", *arguments, exit_code=exit_code)["checks"]
+        return next(f"{c['status']}: {c['message']}" for c in checks if c["subject"] == "Default queue")
+
+    cli = Cli(namespace, tmp_path, also=roles)
+    monkeypatch.setenv("AIRFLOW_CONFIG", str(tmp_path / "airflow.cfg"))
+    namespace.queue("live")
+    assert re.match(r"warning: .* bypass Kueue .* Set \[trainer\] queue_name", verdict())
+    assert re.match('problem: .*"absent", which is no LocalQueue', verdict("--queue=absent", exit_code=1))
+
+    namespace.queue("default")
+    assert verdict() == 'ok: jobs that name no queue go to "default"'
+    (tmp_path / "airflow.cfg").write_text("[trainer]\nqueue_name = live\n")
+    assert verdict() == 'ok: jobs that name no queue go to "live"'
 
 
 def test_doctor_reads_kueues_release_from_its_image(cli, namespace, tmp_path):
