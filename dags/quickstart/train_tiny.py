@@ -1,6 +1,6 @@
 """The README's example: all ranks together teach a tiny model the next letter of a sentence.
 
-Usage: torchrun train.py MODEL_FILE
+Usage: torchrun train_tiny.py MODEL_FILE
 """
 
 import json
