@@ -13,7 +13,9 @@ from airflow.sdk.bases.xcom import BaseXCom
 
 def keep_tries() -> None:
     """Call it once, while a DAG is parsed. XCom that is not the tab's is deleted as ever."""
-    erase = vars(BaseXCom)["delete"].__func__
+    if not isinstance(method := vars(BaseXCom).get("delete"), classmethod):
+        return  # An Airflow that erases in another way must still run the tasks.
+    erase = method.__func__
 
     @wraps(erase)
     def delete(cls: type, key: str, *arguments: Any, **task: Any) -> None:
