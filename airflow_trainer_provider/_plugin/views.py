@@ -21,12 +21,6 @@ Key = tuple[str, int]
 _FAILED = ("failed", "up_for_retry")
 
 
-def task_view(*arguments: Any) -> Object:
-    from airflow_trainer_provider._plugin.task_view import task_view
-
-    return task_view(*arguments)
-
-
 class Run:
     def __init__(self, session: Session, dag_id: str, run_id: str) -> None:
         self.session, self.dag_id, self.run_id = session, dag_id, run_id

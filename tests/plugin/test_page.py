@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from airflow_trainer_provider import _plugin
 from airflow_trainer_provider._lifecycle.job_view import JobView
 from airflow_trainer_provider._lifecycle.progress_parsing import Reader
+from tests.pipelines.pages import EMPTY_RUN
 from tests.plugin.test_tries import levels
 from tests.support.browser import browsing
 
@@ -41,7 +42,7 @@ def show():
             "view": view.to_dict(),
             "written_at": 9,
         }
-        shown.update(now=9, job=job, jobs=[job], job_count=1, leaderboards=[])
+        shown.update(EMPTY_RUN, now=9, job=job, jobs=[job], job_count=1)
         browser.open(f"/trainer/dags/d/index.html?run_id=r&{query}")
         return browser.page
 
@@ -96,7 +97,7 @@ def test_a_job_with_no_curve_offers_a_line_that_gives_one(show, capsys):
 
 def test_numbers_from_a_log_that_was_cut_short_are_not_shown_as_final(show):
     page = show({29: 1.5}, phase="succeeded", is_cut_short=True)
-    expect(page.locator(".notice.warning")).to_contain_text("may not be the final ones")
+    expect(page.locator("main > .notice.warning")).to_contain_text("may not be the final ones")
     expect(page.locator(".tiles")).to_contain_text("last read at step 29 of 100Last loss read1.5")
 
 

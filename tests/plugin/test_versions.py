@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.plugin.test_fleet import open_fleet
 from tests.plugin.test_tab import assert_self_contained, expect_points
 from tests.support.sandbox import wait_until
 
@@ -18,6 +19,9 @@ def test_deferred_jobs_share_a_triggerer_and_show_in_the_tab(site, browser):
     expect_points(browser, 3)
 
     run.logs('"step": 3', "endless")
+    fleet = open_fleet(browser)
+    expect(fleet.locator(".holding tbody tr", has_text="crowd")).to_have_count(3)
+    fleet.get_by_role("link", name="train [1]").click()
     marked = run.result("endless", key="job")["name"]
     run.mark("failed", "endless")
     wait_until(lambda: not site.namespace.get("TrainJob", marked), "the marked task's job to go")
@@ -32,7 +36,7 @@ def test_deferred_jobs_share_a_triggerer_and_show_in_the_tab(site, browser):
     expect(browser.tab.locator(".chart polyline")).to_have_count(3)
 
     browser.open(f"/dags/crowd/runs/{run.id}/tasks/endless/plugin/training")
-    expect(browser.tab.locator(".notice")).to_contain_text("The task was marked failed")
+    expect(browser.tab.locator("main > .notice")).to_contain_text("The task was marked failed")
     run.clear("endless")
     expect(browser.tab.locator(".heading")).to_contain_text("Try 2")
     run.reaches("deferred", "endless")
