@@ -14,6 +14,8 @@ from tests.support.browser import browsing, chromium
 from tests.support.rbac import least_privileged
 from tests.support.sandbox import Namespace
 
+VIEWERS = [f"{name}:viewer" for name in ("sweep", "team_a", "no_xcom", "no_task_instance")]
+
 
 @pytest.fixture(scope="package")
 def statsd():
@@ -42,7 +44,7 @@ def site(sandbox, statsd, tmp_path_factory):
             "AIRFLOW__API__AUTO_REFRESH_INTERVAL": "30",  # Redrawing Airflow's own page is most of the CPU.
             "AIRFLOW__CORE__AUTH_MANAGER": "tests.plugin.auth.OneDagEach",
             "AIRFLOW__CORE__PARALLELISM": "2",
-            "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,sweep:viewer",
+            "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(["admin:admin", *VIEWERS]),
             "AIRFLOW__METRICS__STATSD_ON": "True",
             "AIRFLOW__METRICS__STATSD_HOST": "127.0.0.1",
             "AIRFLOW__METRICS__STATSD_PORT": str(statsd.port),
