@@ -10,7 +10,7 @@ const muted = (text) => html("span", { class: "muted" }, text);
 
 function hours(seconds) {
   const value = seconds / 3600;
-  if (value > 0 && value < 0.01) return "< 0.01";
+  if (value > 0 && value < 0.005) return "< 0.01";
   return value.toLocaleString("en", { maximumFractionDigits: value < 1 ? 2 : value < 100 ? 1 : 0 });
 }
 
@@ -42,7 +42,7 @@ function warning({ count, since }) {
 }
 
 function tiles({ held, asked, used, lost }, holding, waiting, days) {
-  return html("dl", { class: "tiles" },
+  return html("dl", { class: "fleet tiles" },
     tile("Held now", number(held), `by ${plural(holding, "job")}`),
     tile("Waited for", number(asked), `by ${plural(waiting, "job")}`),
     tile("Hours used", hours(used), `accelerator-hours in ${days} days`),
@@ -56,10 +56,10 @@ function state({ phase, reason, blocked, unwatched_seconds: unwatched }) {
 
 function jobsCard(name, title, { jobs, count }, headings, cells) {
   if (!count) return null;
-  return card(`fleet ${name}`, title, count > jobs.length && html("span", { class: "aside" }, `${jobs.length} of ${number(count)}`),
-    table(["DAG", "Task", "Owner", "Queue", "State", "Accelerators", ...headings], jobs.map((job) => [
-      job.dag_id, link(job, taskName(job)), job.owner ?? "–", job.queue ?? "–", state(job),
-      job.accelerators ? html("b", {}, number(job.accelerators)) : "–", ...cells(job),
+  return card(`fleet present ${name}`, title, count > jobs.length && html("span", { class: "aside" }, `${jobs.length} of ${number(count)}`),
+    table(["DAG", "Task", "Accelerators", "State", "Owner", "Queue", ...headings], jobs.map((job) => [
+      job.dag_id, link(job, taskName(job)), job.accelerators ? html("b", {}, number(job.accelerators)) : "–",
+      state(job), job.owner ?? "–", job.queue ?? "–", ...cells(job),
     ])));
 }
 
@@ -78,10 +78,18 @@ function split({ used, lost }, most, side) {
     [[used - lost, "running"], [lost, "failed"]].map(([part, tone]) => part > 0 && html("i", { "data-tone": tone, style: { "flex-grow": (100 * part) / used } })));
 }
 
+// A round number of hours, whose half is round too.
+function axisTop(seconds) {
+  const value = Math.max(seconds / 3600, 0.02);
+  const power = 10 ** Math.floor(Math.log10(value));
+  return 3600 * power * [1, 2, 4, 6, 8, 10].find((factor) => factor * power >= value);
+}
+
 function daysCard(days, since) {
-  const most = Math.max(...days.map((day) => day.used));
-  if (!most) return null;
-  const key = html("div", { class: "legend" }, html("span", {}, swatch("var(--running)"), "Kept"), html("span", {}, swatch("var(--failed)"), "Lost"));
+  const busiest = Math.max(...days.map((day) => day.used));
+  if (!busiest) return null;
+  const most = axisTop(busiest);
+  const key = html("div", { class: "legend" }, html("span", {}, swatch("var(--running)"), "Useful"), html("span", {}, swatch("var(--failed)"), "Lost"));
   const columns = days.map((day, index) => {
     const name = date(since + index * DAY_SECONDS);
     const said = `${name}: ${hours(day.used)} used, of which ${hours(day.lost)} lost`;
