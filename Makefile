@@ -42,6 +42,7 @@ bench: .venv/for-developers
 	$(BIN)/python -m benchmarks.crowds
 	$(BIN)/python -m benchmarks.pipeline
 	$(BIN)/python -m benchmarks.goodput
+	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python benchmarks/dataset.py
 	$(BIN)/python -m benchmarks.training
 
