@@ -69,6 +69,7 @@ def test_a_tiny_model_learns_on_two_nodes_through_a_preemption(team, tiny_llama)
     fine_tune(team, tiny_llama, learning_rate=1e-2, max_steps=120)
 
 
+@pytest.mark.soak
 def test_the_self_test_finds_that_everything_works(team):
     run = team.airflow.trigger("trainer_selftest", queue="queue")
     succeeds(run)

@@ -1,4 +1,4 @@
-"""The self-test's verdicts. It runs whole on real kubelets, in tests/kubelet."""
+"""The self-test's verdicts. It runs whole in tests/test_first_hour.py, and on real kubelets."""
 
 import pytest
 
