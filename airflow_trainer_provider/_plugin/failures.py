@@ -19,15 +19,13 @@ def failures(run: Run, tasks: list[Any]) -> Object:
         failed.pop((trial.task_id, trial.map_index), None)
     first = list(failed)[:_TASKS_READ]
     jobs = {(job["task_id"], job["map_index"]): job for job in run.jobs(first)}
-    causes: dict[tuple[str | None, str], Object] = {}
+    causes: dict[str, Object] = {}
     for key in first:
         task, job = failed[key], jobs[key]
         view = None if job["earlier_try"] else job["view"]
         error = job["failure"] or dig(view, "status", "error")
         # A mistake in the form fails each of a pipeline's first tasks alike.
-        cause = causes.setdefault(
-            (error, task.operator), {"error": error, "operator": task.operator, "tasks": []}
-        )
+        cause = causes.setdefault(error or task.task_id, {"error": error, "tasks": []})
         cause["tasks"].append(named(task) | {"has_job": view is not None})
     shown = list(causes.values())[:_CAUSES_SHOWN]
     return {"causes": shown, "others": len(failed) - sum(len(cause["tasks"]) for cause in shown)}

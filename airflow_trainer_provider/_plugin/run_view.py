@@ -40,6 +40,7 @@ def run_view(dag_id: str, run_id: str) -> Object:
         tasks = sorted(run.tasks(lambda _: true()), key=lambda task: -(epoch(task.end_date) or now))
         steps = done_steps(run, [task for task in tasks if is_step(task) and task.end_date][:_MAX_STEPS])
         job_keys, boards = run.job_keys(), sweeps(run)
+        reused, reusable = [step for step in steps if step.is_reused], sum(step.is_reusable for step in steps)
         return {
             "now": now,
             "state": state,
@@ -47,10 +48,10 @@ def run_view(dag_id: str, run_id: str) -> Object:
             "approvals": _approvals(run, tasks),
             **results(steps),
             "outputs": [] if boards else _outputs(run, tasks, set(job_keys)),
-            "cost": _cost(run, now) | {"steps": len(steps), "reused": sum(step.is_reused for step in steps)},
+            "cost": _cost(run, now) | {"steps": reusable, "reused": len(reused)},
             "sweeps": boards,
-            "jobs": _jobs(run, job_keys[:_MAX_JOBS], [step for step in steps if step.is_reused]),
-            "job_count": len({*job_keys, *(step.key for step in steps if step.is_reused)}),
+            "jobs": _jobs(run, job_keys[:_MAX_JOBS], reused),
+            "job_count": len({*job_keys, *(step.key for step in reused)}),
         }
 
 

@@ -32,8 +32,14 @@ class DoneStep:
         return self.outputs.get("path")
 
     @property
+    def is_reusable(self) -> bool:
+        """A model that is read where it lies counts as cached, though no run has ever fetched it."""
+        lies_there = self.kind == "downloads" and not str(self.path).startswith(f"{HOME}/downloads/")
+        return "cached" in self.outputs and not lies_there
+
+    @property
     def is_reused(self) -> bool:
-        return self.outputs.get("cached") is True
+        return self.is_reusable and self.outputs["cached"] is True
 
     @property
     def kind(self) -> str | None:

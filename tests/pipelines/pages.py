@@ -44,4 +44,4 @@ def rows(table):
 
 
 def curve(page):
-    return page.locator(".loss .line polyline").first.get_attribute("points")
+    return page.locator(".loss .line polyline").last.get_attribute("points")  # The training loss is on top.

@@ -81,7 +81,7 @@ def test_the_step_follows_a_changed_file_and_skips_an_unchanged_one(tmp_path):
     assert json.loads((tmp_path / report).read_text())["problems"][0]["line"] == 2
 
 
-@pytest.mark.parametrize(("folders", "examples"), [(0, 3), (2, 2), (7, 0)])
+@pytest.mark.parametrize(("folders", "examples"), [(0, 3), (3, 2), (7, 0)])
 def test_the_outputs_tell_the_first_bad_rows_as_far_as_they_have_room(tmp_path, folders, examples):
     name = "/".join(["data", *["é" * 100] * folders, "rows.jsonl"])
     write_files(tmp_path, {name: jsonl([*numbered(40), *[{}] * 4]).encode()})

@@ -13,12 +13,12 @@ function failures(causes, others) {
   return html("section", { class: "failures" }, causes.map(cause), others > 0 && html("p", { class: "aside" }, `${plural(others, "more task")} failed.`));
 }
 
-function cause({ error, operator, tasks }) {
+function cause({ error, tasks }) {
   const names = tasks.slice(0, TASKS_NAMED).map((task, index) => [index ? ", " : "", task.has_job ? link(task, taskName(task)) : link(task, taskName(task), "")]);
   const more = tasks.length > TASKS_NAMED && ` and ${tasks.length - TASKS_NAMED} more`;
   return html("div", {},
     html("header", { class: "heading" }, html("div", {}, pill("failed"), html("h1", {}, names, more), html("span", { class: "aside" }, link(tasks[0], "Open the log", "")))),
-    problem(error ?? `This task (${operator}) failed. Airflow keeps the cause only in its log.`));
+    problem(error ?? "Airflow keeps the cause of this failure only in its log."));
 }
 
 function unexplained() {

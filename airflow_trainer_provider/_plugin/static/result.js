@@ -6,13 +6,15 @@ const ROLES = { base: "Base model", baseline: "Baseline", either: "Base or basel
 const DECISIONS = { waiting: ["queued", "Waits for approval"], approved: ["succeeded", "Approved"], rejected: ["failed", "Rejected"] };
 const ROWS = { rows: "read", train_rows: "for training", validation_rows: "held out", bad_rows: "bad", duplicate_rows: "repeated" };
 
+const isOpen = ({ decision }) => decision === "waiting";
 const aside = (...children) => html("span", { class: "aside" }, children);
 const selectable = (text) => html("code", { class: "selectable" }, text);
 const facts = (rows) => html("dl", { class: "facts" }, rows.filter(Boolean).map(([name, ...value]) => [html("dt", {}, name), html("dd", {}, value)]));
 
 export const resultSections = ({ approvals, models, comparisons, datasets, tracked, warnings, outputs, cost }) => [
-  ...approvals.map((approval) => [approvalNotice, approval]),
+  ...approvals.filter(isOpen).map((approval) => [approvalNotice, approval]),
   [modelCards, models, tracked],
+  ...approvals.filter((approval) => !isOpen(approval)).map((approval) => [approvalNotice, approval]),
   [comparisonCards, comparisons, models.length > 1 || comparisons.length > 1],
   [outputsCard, outputs],
   [dataCard, datasets],
@@ -43,7 +45,7 @@ function modelCards(models, tracked) {
     return card("model", [kind, pills], task && aside(link(task, taskName(task))), facts([
       model.place && [model.place.folder ? "Folder" : "Location", place(model.place)],
       ...publications.map(({ place: where, revision, unchanged }) =>
-        ["Published to", place(where, revision && `revision ${revision}`, unchanged && "it held this model already")]),
+        ["Published to", place(where, revision && `revision ${revision}`, unchanged && "unchanged by this run")]),
       model.made_from && ["Made from", selectable(model.made_from)],
       parameters && ["Parameters", number(parameters)],
       ...(index ? [] : tracked).map(({ url, version }) => ["MLflow", selectable(url), version && html("small", {}, `version ${version} in its registry`)]),
@@ -65,7 +67,8 @@ function scoresTable({ columns, lower_is_better: lower }) {
     ...columns.map(({ role, scores }) => html(role === "tuned" ? "b" : "span", {}, name in scores ? number(scores[name]) : "–")),
     ...(rival ? [change(tuned.scores[name], rival.scores[name], lower.includes(name))] : []),
   ]);
-  return table(["Score", ...columns.map(({ role }) => ROLES[role]), ...(rival ? [`Against the ${ROLES[rival.role].toLowerCase()}`] : [])], rows);
+  const against = columns.length > 2 ? "Against the baseline" : "Change";
+  return table(["Score", ...columns.map(({ role }) => ROLES[role]), ...(rival ? [against] : [])], rows);
 }
 
 function answers({ prompt, columns }) {
@@ -115,5 +118,5 @@ function costTiles({ used, lost, tries, reused, steps }) {
   return html("dl", { class: "tiles cost" },
     tile("Accelerator-hours", hours(used), used ? `${duration(used)} of one accelerator, over all tries` : "no job held an accelerator"),
     used > 0 && tile("Of those, lost", hours(lost), lost ? "work that had to be done again" : "no work was lost"),
-    steps > 0 && tile("Steps reused", `${reused} of ${steps}`, "as their inputs had not changed"));
+    reused > 0 && tile("Steps reused", `${reused} of ${steps}`, "as their inputs had not changed"));
 }
