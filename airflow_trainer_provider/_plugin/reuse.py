@@ -20,7 +20,7 @@ _RUNS_SEARCHED = 1000
 def reused(run: Run, key: Key) -> Object | None:
     """None unless the task is a pipeline's step that found its output already made."""
     step = next((each for each in done_steps(run, run.tasks(partial(among, [key]))) if each.is_reused), None)
-    return step and reuse_of(run, step)
+    return reuse_of(run, step) if step else None
 
 
 def reuse_of(run: Run, step: DoneStep) -> Object:
