@@ -8,10 +8,8 @@ from typing import Any
 from airflow_trainer_provider.pipelines._checking import is_known_ahead
 
 _CHAT_TEMPLATE = re.compile(r"\{%.*\bmessages\b", re.DOTALL)
-
-
-class _Quoted(str):
-    """A Jinja expression whose value is a text as it was given."""
+# One string in Jinja's braces. A subclass of str would say so too, but Airflow's DAG processor cannot send one.
+_QUOTED = re.compile(r"""\{\{ (['"])(?:\\.|(?!\1)[^\\])*\1 \}\}""")
 
 
 def known(training: Any) -> Mapping[str, Any]:
@@ -43,6 +41,6 @@ def with_interval_as_text(options: Any) -> Any:
 def with_chat_template_quoted(training: Any) -> Any:
     """A chat template is Jinja too, and is for the tokenizer to render."""
     text = known(training).get("chat_template")
-    if type(text) is str and _CHAT_TEMPLATE.search(text):
-        return {**training, "chat_template": _Quoted(f"{{{{ {text!r} }}}}")}
+    if type(text) is str and _CHAT_TEMPLATE.search(text) and not _QUOTED.fullmatch(text):
+        return {**training, "chat_template": f"{{{{ {text!r} }}}}"}
     return training

@@ -4,8 +4,10 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from airflow.sdk import DAG
+from airflow.serialization.serialized_objects import LazyDeserializedDAG
 
 from airflow_trainer_provider._airflow.compat import AirflowFailException
 from airflow_trainer_provider.exceptions import InvalidInputError
@@ -36,6 +38,14 @@ def triggered(dag, **conf):
     for name, value in conf.items():
         dag.params[name] = value
     return dag.params.dump()
+
+
+def test_the_dag_processor_can_send_every_shipped_dag(dags_in):
+    """It sends them as msgpack, which takes no subclass of str. `airflow dags reserialize` would not notice."""
+    dags = dags_in(*FILES)
+    assert "post_training" in dags
+    for dag in dags.values():
+        msgspec.msgpack.encode(LazyDeserializedDAG.from_dag(dag).data)
 
 
 def test_every_shipped_number_has_a_plain_text_field(dags_in):
