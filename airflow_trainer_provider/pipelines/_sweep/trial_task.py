@@ -13,6 +13,7 @@ from airflow_trainer_provider._airflow.compat import (
     AirflowTaskTimeout,
     redact,
 )
+from airflow_trainer_provider._airflow.failures import NotesFailures
 from airflow_trainer_provider._manifests.structure import content_hash
 from airflow_trainer_provider._objects import Object, dig
 from airflow_trainer_provider._steps.trial import Trial as Scored
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
     _Operator = TrainJobOperator
 else:
-    _Operator = object
+    _Operator = NotesFailures  # So that the tab also learns of a score that is refused.
 
 LABEL_TEMPLATE = "{{ trial.label }}"
 _LABEL_LENGTH = 250  # Airflow's column.

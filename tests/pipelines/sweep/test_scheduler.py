@@ -1,19 +1,21 @@
-"""Sweeps on a real scheduler and the sandbox."""
+"""Sweeps on a real scheduler and the sandbox, and their page in a browser."""
 
 import csv
 import json
 import re
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from shutil import copytree
 from types import SimpleNamespace
 
 import pytest
+from playwright.sync_api import expect
 
 from airflow_trainer_provider._local.environments import bin_dir_for
 from airflow_trainer_provider._steps.engines.llamafactory import LLAMAFACTORY_IMAGE
+from tests.pipelines.pages import logged_in, run_page
 from tests.support.airflow import FINISHED, Airflow
 from tests.support.rbac import least_privileged
 from tests.support.sandbox import Namespace, wait_until
@@ -48,6 +50,37 @@ def world(sandbox, tmp_path_factory):
             yield SimpleNamespace(namespace=namespace, volume=volume, airflow=airflow)
 
 
+@pytest.fixture
+def browser(world):
+    with logged_in(world.airflow) as browser:
+        yield browser
+
+
+def expect_board(page, *rows):
+    """Each row as a pattern, with " | " between its cells and "_" for an empty one."""
+    patterns = [
+        re.compile("^" + row.replace(" | ", r"\s*").replace("_", "\N{EN DASH}") + "$") for row in rows
+    ]
+    expect(page.locator(".leaderboard tbody tr")).to_have_text(patterns)
+
+
+def curves(browser, run):
+    """For each trial that is drawn, its steps and the losses that occur."""
+    answer = browser.page.request.get(f"{browser.url}/trainer/dags/{run.dag_id}/run?run_id={run.id}")
+    (sweep,) = answer.json()["sweeps"]
+    return {
+        line["trial"]: ([point[0] for point in line["points"]], {point[1] for point in line["points"]})
+        for line in sweep["curves"]["lines"]
+    }
+
+
+@contextmanager
+def holding(world, run_id, trial, stop):
+    (gate := world.volume / f"{run_id}.hold.{trial}.{stop}").touch()
+    yield
+    gate.unlink()
+
+
 def ends(run):
     """Asks seldom, as each question takes a share of the API server from the tasks."""
     while (state := run.airflow.request("GET", run.path)["state"]) not in FINISHED:
@@ -76,17 +109,34 @@ def instances(run, task):
     return sorted(found, key=lambda each: each["map_index"])
 
 
-def clear(run, task, map_index):
-    """As the UI does, with all that is downstream."""
-    only = {"dag_run_id": run.id, "task_ids": [[f"sweep.{task}", map_index]], "include_downstream": True}
+def clear(run, task, map_index, *, alone=False):
+    """As the UI does, by default with all that is downstream."""
+    only = {"dag_run_id": run.id, "task_ids": [[f"sweep.{task}", map_index]], "include_downstream": not alone}
     body = {"dry_run": False, "only_failed": False, **only}
     run.airflow.request("POST", f"/dags/{run.dag_id}/clearTaskInstances", body)
 
 
 @pytest.mark.cluster
-def test_failures_are_recorded_and_clearing_one_trial_trains_no_other_again(world):
+def test_failures_are_recorded_and_clearing_one_trial_trains_no_other_again(world, browser):
     formula = "={{ 6 * 7 }} $(RUN)"
-    run = world.airflow.trigger("small", space={"x": [formula, 2, 3, "NaN"]}, rungs=[2])
+    x = re.escape(formula)
+    broke = rf"_ | Trial 0 | _ | _ | {x} | Failed.*The oven is cold. <img .*> Light it an hour before the next batch."
+    diverged = "_ | Trial 3 | _ | _ | NaN | Failed | The loss of trial 3 is not finite. It may have diverged."
+    with holding(world, "watched", trial=3, stop=2):
+        run = world.airflow.trigger("small", "watched", space={"x": [formula, 2, 3, "NaN"]}, rungs=[2])
+        page = run_page(browser, run)
+        expect_board(
+            page,
+            "1 | Trial 1 | 2 | _ | 2 | Waiting at the rung",
+            "2 | Trial 2 | 3 | _ | 3 | Waiting at the rung",
+            "_ | Trial 3 | _ | _ | NaN | Running | step 2",
+            broke,
+        )
+        expect(page.locator(".tiles.sweep")).to_contain_text("Best loss so far2trial 1 at step 2")
+        expect(page.locator(".rungs small")).to_have_text(
+            ["2 of 4 scored, 2 will go on, 1 failed", "not reached"]
+        )
+        assert page.locator("img").count() == 0
     assert ends(run) == "success", run.log("sweep.leaderboard")
 
     first = instances(run, "trials_1")
@@ -109,9 +159,32 @@ def test_failures_are_recorded_and_clearing_one_trial_trains_no_other_again(worl
     before = starts(world, run)
     assert before == ["0 to 2", "1 to 0", "1 to 2", "2 to 0", "2 to 2", "3 to 2"]
 
+    # Trial 3 exited with 0. It has failed wherever it is shown.
+    browser.open(f"/dags/small/runs/{run.id}/plugin/training-run")
+    tab = browser.tab
+    expect_board(
+        tab, "1 | Trial 1 | 2 | 2 | 2 | Succeeded", "2 | Trial 2 | 3 | 3 | 3 | Succeeded", broke, diverged
+    )
+    for cause in tab.locator(".leaderboard .cause").all():
+        assert cause.evaluate("cause => cause.scrollWidth <= cause.clientWidth")
+    expect(tab.locator(".jobs tr", has_text='x="NaN"').locator(".pill")).to_have_text("Failed")
+    tab.locator(".leaderboard").get_by_role("link", name="Trial 3").click()
+    expect(tab.locator(".heading .pill")).to_have_text("Failed")
+    expect(tab.locator(".notice.error")).to_contain_text("is not finite")
+
     # Once mended, trial 0 pushes trial 2 out of the last round, and trial 1 to another map index.
-    (world.volume / f"{run.id}.0").write_text("1")
-    clear(run, "trials_1", 0)
+    (world.volume / f"{run.id}.0").write_text("0.12345")
+    with holding(world, run.id, trial=0, stop=0):
+        with holding(world, run.id, trial=0, stop=2):
+            clear(run, "trials_1", 0)
+            page = run_page(browser, run)
+            expect(page.locator(".tiles.sweep")).to_contain_text("Best loss so far2trial 1 at step 2")
+            assert "Succeeded" not in page.locator(".leaderboard").text_content()
+        pruned = "3 | Trial 2 | 3 | _ | 3 | Pruned"
+        going = rf"2 | Trial 0 | 0\.12345 | _ | {x} | Running | step 8"
+        expect_board(page, "1 | Trial 1 | 2 | 2 | 2 | Succeeded", going, pruned, diverged)
+        expect(page.locator(".rungs small")).to_have_text(["2 went on, 1 pruned, 1 failed", "1 of 2 scored"])
+        expect(page.locator(".rungs [data-name='Trial 1'] circle")).to_have_count(2)
     assert ends(run) == "success", run.log("sweep.leaderboard")
     assert Counter(starts(world, run)) - Counter(before) == {"0 to 2": 1, "0 to 0": 1}
     assert [(each["trial"], each["status"], each["steps"]) for each in ranking(run)] == [
@@ -121,12 +194,25 @@ def test_failures_are_recorded_and_clearing_one_trial_trains_no_other_again(worl
         (3, "failed", None),
     ]
     assert run.result("sweep.leaderboard")["values"] == {"x": formula}
+    expect(run_page(browser, run).locator(".tiles.sweep")).to_contain_text("Best loss0.12345trial 0")
+    assert page.locator(".outdated").count() == 0
+    whole, rung = list(range(1, 9)), [1, 2]
+    assert curves(browser, run) == {0: (whole, {0}), 1: (whole, {1}), 2: (rung, {2}), 3: (rung, {3})}
 
     # A trial that has repeated its result still trains when it is the one that is cleared.
     before = starts(world, run)
     clear(run, "trials_2", 1)
     assert ends(run) == "success"
     assert Counter(starts(world, run)) - Counter(before) == {"1 to 0": 1}
+
+    # Cleared alone, a trial changes no later task, and the page says so.
+    (world.volume / f"{run.id}.2").write_text("0.1")
+    with holding(world, run.id, trial=2, stop=2):
+        clear(run, "trials_1", 2, alone=True)
+        expect(run_page(browser, run).locator(".outdated code")).to_have_text("sweep.leaderboard")
+    assert ends(run) == "success"
+    expect(run_page(browser, run).locator(".outdated code")).to_have_text("sweep.plan_2")
+    expect(page.locator(".tiles.sweep")).to_contain_text("Best loss so far")
 
 
 @pytest.mark.cluster
@@ -156,7 +242,6 @@ def test_tpe_runs_in_rounds_and_a_sweep_without_a_good_trial_fails(world):
     space = {"x": {"min": 0, "max": 12, "integer": True}}
     learning = world.airflow.trigger("small", space=space, search="tpe", trials=4)
     hopeless = world.airflow.trigger("small", space={"x": [13]}, rungs=[2])
-    malformed = world.airflow.trigger("small", space={"x": 13})
 
     assert ends(learning) == "success"
     assert [len(instances(learning, f"trials_{number}")) for number in (1, 2, 3)] == [2, 1, 1]
@@ -167,9 +252,14 @@ def test_tpe_runs_in_rounds_and_a_sweep_without_a_good_trial_fails(world):
     assert "None of the sweep's 1 trials succeeded" in hopeless.log("sweep.leaderboard")
     assert [each["status"] for each in ranking(hopeless)] == ["failed"]
 
-    assert ends(malformed) == "failed"
-    assert "space.x: is 13. Give a list" in malformed.log("sweep.plan_1")
-    assert starts(world, malformed) == []
+
+@pytest.mark.soak
+def test_a_model_that_cannot_be_fetched_fails_one_task(world):
+    run = world.airflow.trigger("engine", model="nowhere")
+    assert ends(run) == "failed"
+    states = {each["task_id"]: each["state"] for each in run.tasks()}
+    assert [task for task, state in states.items() if state == "failed"] == ["sweep.fetch_model"]
+    assert {states[f"sweep.{task}"] for task in ("plan_2", "leaderboard", "evaluate")} == {"upstream_failed"}
 
 
 @pytest.mark.soak

@@ -4,12 +4,16 @@ from airflow.sdk import DAG
 
 from airflow_trainer_provider.pipelines import sweep
 
-# A trial's score is its value, unless a file on the PVC says otherwise.
+# A trial's score is its value, unless a file on the PVC says otherwise. Another file holds it back.
+# Its loss is its number at every step, so that a curve tells whose it is.
 SCRIPT = """
 echo "$NUMBER to $STOP" >> "/work/$RUN.starts"
+if [ "$STOP" = 0 ]; then STEPS="3 4 5 6 7 8"; else STEPS="1 2"; fi
+for step in $STEPS; do echo '{"airflow_trainer": 1, "step": '$step', "loss": '$NUMBER'}'; done
 while [ "$SCORE" = wait ] || [ "$SCORE" = stay ] || [ "$SCORE" = linger ]; do sleep 1; done
+while [ -f "/work/$RUN.hold.$NUMBER.$STOP" ]; do sleep 0.3; done
 [ -f "/work/$RUN.$NUMBER" ] && SCORE=`cat "/work/$RUN.$NUMBER"`
-case $SCORE in =*|*13) echo '{"format": 1, "error": "=The oven is cold."}' > "$AIRFLOW_TRAINER_RESULT"; exit 1;; esac
+case $SCORE in =*|*13) echo '{"format": 1, "error": "'"$CAUSE"'"}' > "$AIRFLOW_TRAINER_RESULT"; exit 1;; esac
 [ "$STOP" = 0 ] && STOP=8
 echo "{\\"loss\\": $SCORE, \\"step\\": $STOP}" > "$AIRFLOW_TRAINER_RESULT"
 """
@@ -17,6 +21,7 @@ JOB = {
     "image": "shell",
     "command": ["sh", "-c", SCRIPT],
     "env": {
+        "CAUSE": "=The oven is cold. <img src=x onerror=alert(1)> Light it an hour before the next batch.",
         "RUN": "{{ run_id }}",
         "NUMBER": "{{ trial.number }}",
         "SCORE": "{{ trial.values.x }}",
