@@ -21,6 +21,7 @@ MAX_STAGES = 100
 MAX_FAULTS = 10
 MAX_TEXT = 6000
 
+_STOPPING_SECONDS = 60.0
 _STAGES = ("queued", "starting", "running")
 _SETBACKS = ("evictions", "restarts")
 _COUNTS = (*_SETBACKS, "queued_seconds", "run_seconds", "accelerator_seconds", "lost_accelerator_seconds")
@@ -165,6 +166,11 @@ class JobView:
         last, began = self.timeline[-1] if self.timeline else ("", 0.0)
         last = _STANDS_FOR.get(last, last)
         if stage == last:
+            return
+        # A restart is counted while the old pods still run, so that was no new run.
+        after_restart = self.timeline[-2:] == [["restarted", began], ["running", began]]
+        if stage == "starting" and after_restart and now - began < _STOPPING_SECONDS:
+            self.timeline.pop()
             return
         starts = dict(zip(_STAGES, (state.queued_at, state.admitted_at, state.started_at), strict=True))
         first = _STAGES.index(last) + 1 if last in _STAGES else 0

@@ -27,8 +27,7 @@ KEEPS_EVERY_TRY = "try_number" in inspect.signature(XComModel.get_many).paramete
 def earlier_tries(run: Run, key: Key) -> list[Object]:
     """The last few, oldest first. Airflow knows of each, also of one that left nothing of ours."""
     present = next(iter(run.tasks(partial(among, [key]))), None)
-    rows = _history(run, key, present) if present else []
-    if not rows:
+    if not present or not (rows := _history(run, key, present)):
         return []
     kept, tries = _kept_tries(run, key, [row.try_number for row in rows]), []
     for row, following in zip(rows, [*rows[1:], present], strict=True):

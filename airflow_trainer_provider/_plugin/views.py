@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 
 from airflow_trainer_provider._lifecycle.job_view import VIEW_XCOM
 from airflow_trainer_provider._lifecycle.tries import FAILURE_XCOM, is_failure, is_view
-from airflow_trainer_provider._objects import Object
+from airflow_trainer_provider._objects import Object, dig
 
 Key = tuple[str, int]
 
@@ -101,7 +101,7 @@ def _job(task: Any, view_row: Any, failure_row: Any) -> Object:
     view = view if is_view(view) else None
     # Until a task's next try begins, its XCom is still that of the last.
     is_earlier = view is not None and view.get("attempt") != str(task.id)
-    failure = noted["error"] if is_failure(noted) and noted["attempt"] == str(task.id) else None
+    failure = dig(noted, "error") if is_failure(noted) and dig(noted, "attempt") == str(task.id) else None
     return {
         "task_id": task.task_id,
         "map_index": task.map_index,

@@ -88,8 +88,7 @@ def test_a_restart_shows_on_the_timeline_and_is_no_eviction(counted_while):
     ):
         state = JobState("TrainJob", "ml", "sft", Phase(phase), since=T0 + at)
         view.see(state, status_of(state, JobHistory(restarts=restarts), None), T0 + at)
-    assert view.timeline[1] == ["restarted", T0 + 10]
-    assert view.timeline[-1] == ["running", T0 + 20]
+    assert view.timeline[1:] == [["restarted", T0 + 10], ["running", T0 + 20]]
     assert (view.status["restarts"], "evicted" in stages(view)) == (1, False)
 
 

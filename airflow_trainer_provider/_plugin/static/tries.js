@@ -19,6 +19,9 @@ function endingOf(tried) {
   return [pill("failed"), view?.status.message || "Nothing is kept of this try. See its log."];
 }
 
+// What the program raised says more than that its pod exited.
+const gistOf = (error) => error.match(/^The first error, in pod [^:]+: (.*)/m)?.[1] ?? error.split("\n")[0];
+
 function extentOf(tried) {
   if (!tried.view) return tried.failure && "No job";
   const { unit, at, total } = tried.view.training;
@@ -34,7 +37,7 @@ function row(tried, open) {
     html("summary", {},
       html("b", {}, `Try ${tried.try_number}`),
       state,
-      html("p", { class: hasDetails ? null : "whole" }, why.split("\n")[0]),
+      html("p", { class: hasDetails ? null : "whole" }, gistOf(why)),
       html("span", { class: "aside" }, extentOf(tried)),
       sparkline(view?.training.curves.loss ?? [])),
     html("div", {},
