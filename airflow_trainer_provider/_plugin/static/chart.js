@@ -66,7 +66,7 @@ function axes({ x, y, low, right, levels }, unit, width, height) {
 function spikesOf(points, { low, high }) {
   const reach = (point) => Math.max(highOf(point) - point[1], point[1] - lowOf(point));
   const usual = points.map(reach).sort((one, other) => one - other)[points.length >> 1];
-  return points.filter((point) => reach(point) > Math.max(4 * usual, (high - low) / 10));
+  return points.filter((point) => reach(point) > Math.max(8 * usual, (high - low) / 10));
 }
 
 function drawLine({ name, color, points, dotted, faint, banded }, scale) {
