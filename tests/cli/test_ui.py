@@ -123,9 +123,8 @@ def test_a_dag_of_ones_own_is_listed_and_its_job_is_stopped_with_the_ui(tmp_path
         return {dag["dag_id"] for dag in ui.client.get("/api/v2/dags").json()["dags"]}
 
     def view():
-        return ui.client.get("/trainer/dags/hello/task", params={"run_id": "run", "task_id": "train"}).json()[
-            "view"
-        ]
+        page = ui.client.get("/trainer/dags/hello/task", params={"run_id": "run", "task_id": "train"})
+        return dig(page.json(), "job", "view")
 
     (own := tmp_path / "my dags").mkdir()
     page = (Path(__file__).parents[2] / "docs/sandbox.md").read_text()
