@@ -13,6 +13,7 @@ try:
         AirflowRescheduleException,
         AirflowSkipException,
         AirflowTaskTimeout,
+        DownstreamTasksSkipped,
     )
 except ImportError:
     from airflow.configuration import conf
@@ -21,6 +22,7 @@ except ImportError:
         AirflowRescheduleException,
         AirflowSkipException,
         AirflowTaskTimeout,
+        DownstreamTasksSkipped,
     )
 
 # Before 3.2, a run that has not ended does not count its clears.
@@ -32,6 +34,7 @@ __all__ = [
     "AirflowRescheduleException",
     "AirflowSkipException",
     "AirflowTaskTimeout",
+    "DownstreamTasksSkipped",
     "ResolveMixin",
     "conf",
     "mask_secret",

@@ -11,6 +11,7 @@ from airflow_trainer_provider._airflow.compat import (
     AirflowRescheduleException,
     AirflowSkipException,
     AirflowTaskTimeout,
+    DownstreamTasksSkipped,
 )
 from airflow_trainer_provider._airflow.tasks import claim_for, is_supervised
 
@@ -30,7 +31,7 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
         outside = _is_inside.set(True)
         try:
             return method(*arguments, **keywords)
-        except (AirflowRescheduleException, AirflowSkipException):
+        except (AirflowRescheduleException, AirflowSkipException, DownstreamTasksSkipped):
             raise
         except (Exception, AirflowTaskTimeout) as error:
             from airflow_trainer_provider._airflow.tries import harmless, note_failure

@@ -11,6 +11,7 @@ from airflow_trainer_provider._lifecycle.tries import (
     FAILURE_XCOM,
     TRIES_XCOM,
     USAGE_XCOM,
+    holds_tries,
     is_failure,
     is_view,
     tries_in,
@@ -44,10 +45,10 @@ def note_usage(claim: Claim, view: Object) -> None:
 
 def save_from_erasure(key: str, task: Object) -> bool:
     """Copy what is about to be erased to the keys that are spared. Says whether `key` is one of those."""
-    if key in (TRIES_XCOM, USAGE_XCOM):
-        return True
     with harmless():
         xcom = TaskXCom(**task)
+        if key in (TRIES_XCOM, USAGE_XCOM):
+            return holds_tries(xcom.get(key))
         if key == VIEW_XCOM and is_view(view := xcom.get(key)):
             view["status"].pop("pods", None)
             xcom.put(TRIES_XCOM, with_try(xcom.get(TRIES_XCOM), view["attempt"], view=view))
@@ -63,6 +64,6 @@ def restore_view(claim: Claim) -> None:
         xcom = TaskXCom.of(claim)
         for kept in tries_in(xcom.get(TRIES_XCOM)):
             if kept["attempt"] == claim.attempt and "view" in kept:
-                xcom.put(VIEW_XCOM, kept["view"])
                 others = [each for each in tries_in(xcom.get(USAGE_XCOM)) if each["attempt"] != claim.attempt]
                 xcom.put(USAGE_XCOM, {"format": FORMAT, "tries": others})
+                xcom.put(VIEW_XCOM, kept["view"])  # Last, as the fleet page passes over a view that is older.

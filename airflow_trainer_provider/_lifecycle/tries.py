@@ -23,10 +23,13 @@ def is_failure(stored: Any) -> bool:
     return dig(stored, "format") == FORMAT and None not in (dig(stored, "attempt"), dig(stored, "error"))
 
 
+def holds_tries(stored: Any) -> bool:
+    return dig(stored, "format") == FORMAT and isinstance(dig(stored, "tries"), list)
+
+
 def tries_in(stored: Any) -> list[Object]:
     """The entries under `TRIES_XCOM` or `USAGE_XCOM`, oldest first."""
-    entries = dig(stored, "tries") if dig(stored, "format") == FORMAT else None
-    return [each for each in entries if dig(each, "attempt")] if isinstance(entries, list) else []
+    return [each for each in stored["tries"] if dig(each, "attempt")] if holds_tries(stored) else []
 
 
 def with_try(stored: Any, attempt: str, **parts: Any) -> Object:

@@ -13,7 +13,7 @@ from airflow.sdk.execution_time.context import set_current_context
 from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_trainer_provider._airflow import tab
-from airflow_trainer_provider._airflow.compat import AirflowSkipException
+from airflow_trainer_provider._airflow.compat import AirflowSkipException, DownstreamTasksSkipped
 from airflow_trainer_provider._airflow.tab import TabWriter
 from airflow_trainer_provider._cluster.jobs import JobRef
 from airflow_trainer_provider._cluster.ownership import Claim
@@ -227,14 +227,20 @@ async def test_a_view_is_saved_from_erasure_and_nothing_else_is(supervisor):
     assert supervisor.values["train", "training_tries"]["tries"] == [{"attempt": "b", "view": view}]
 
 
+@pytest.mark.parametrize("key", ["training", "training_usage"])
 @pytest.mark.parametrize("faults", [0, 1])
-def test_a_users_own_value_under_our_key_is_erased_even_if_it_cannot_be_read(supervisor, faults):
-    supervisor.values["train", "training"], supervisor.faults = {"format": 1, "rows": 5}, faults
+def test_a_users_own_value_under_our_key_is_erased_even_if_it_cannot_be_read(supervisor, key, faults):
+    supervisor.values["train", key], supervisor.faults = {"format": 1, "rows": 5}, faults
     assert begin_a_try(supervisor) == set()
 
 
 @pytest.mark.parametrize(
-    ("error", "noted"), [(KeyError("lr"), ["KeyError: 'lr'"]), (AirflowSkipException("no need"), [])]
+    ("error", "noted"),
+    [
+        (KeyError("lr"), ["KeyError: 'lr'"]),
+        (AirflowSkipException("no need"), []),
+        (DownstreamTasksSkipped(tasks=["publish"]), []),
+    ],
 )
 def test_only_what_a_subclass_lets_out_is_why_the_try_failed(supervisor, error, noted):
     class Failing(TrainJobOperator):
