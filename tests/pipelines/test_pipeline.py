@@ -250,8 +250,7 @@ def test_a_script_is_swept_over_options_of_its_own():
     planned = {"format": 1, "sweep": "a", "number": 0, "values": {"beta": 0.1}, "stop_at_step": 3}
     request = dag.get_task("sweep.trials_1").unmap({"planned": planned}).check(lambda value: value)
 
-    ends = [each.task_id for each in dag.roots + dag.leaves if not each.is_teardown]
-    assert ends == ["sweep.plan_1", "sweep.evaluate"]
+    assert [each.task_id for each in dag.roots + dag.leaves] == ["sweep.plan_1", "sweep.evaluate"]
     assert (request.settings["options"], request.settings["stop_at_step"]) == ({"beta": 0.1}, 3)
 
 

@@ -165,7 +165,7 @@ def test_a_sweeps_conversion_waits_only_for_trials_that_differ_in_size(swept):
     plan = {"sweep.plan_1": [Trial("sweep", 0, each).to_dict() for each in values]}
     fit = job_of(rendered(swept, "sweep.convert_lookup"), xcom=plan).fit
     assert [job["training"]["micro_batch_size"] for job in fit["jobs"]] == [1, 2]
-    assert [task.task_id for task in swept.leaves if not task.is_teardown] == ["sweep.export"]
+    assert [task.task_id for task in swept.leaves] == ["sweep.export"]
 
 
 def test_a_trial_looks_then_trains_and_is_then_scored_on_less(swept):

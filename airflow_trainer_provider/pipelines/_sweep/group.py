@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from airflow.providers.standard.operators.empty import EmptyOperator
-from airflow.sdk import TaskGroup, XComArg
+from airflow.sdk import BaseOperator, TaskGroup, XComArg
 
 from airflow_trainer_provider._manifests.findings import shown, suggestion
 from airflow_trainer_provider._manifests.site import Site
@@ -35,6 +35,7 @@ from airflow_trainer_provider.pipelines._training import (
 )
 
 _DEFAULT_ROUNDS = 4
+_AFTER_A_ROUND = "all_done_min_one_success"
 _ENGINE_METRICS = (("validation_loss", "min"), (WIN_RATE, "max"))
 _FINETUNE = (
     *("engine", "model", "dataset", "pvc", "site", "training", "num_nodes", "image", "secret", "secret_keys"),
@@ -190,22 +191,24 @@ def _add_rounds(
 ) -> LeaderboardOperator:
     """Adds the trials, the later plans and the leaderboard.
 
-    Those two run however the trials ended, and so would run, and fail, after a failure before the trials.
-    Airflow spares them that between a setup and its teardown.
+    What follows a round also waits for the task that began it. So it runs however the trials ended, and is
+    upstream_failed if they never began. A setup and teardown would do that too, but a run that is marked
+    failed while a teardown is pending ends as a success.
     """
-    start = EmptyOperator(task_id="trials_start", trigger_rule="all_success").as_setup()
-    # Airflow allows no other rule after a setup, and there are no trials without a plan.
-    trials = operator.partial(task_id="trials_1", **each | {"trigger_rule": "all_success"}).expand(
-        planned=plan
-    )
-    start.set_upstream(list(trials.upstream_list))
-    start >> trials
+    trials = operator.partial(task_id="trials_1", **each).expand(planned=plan)
+    began: BaseOperator = EmptyOperator(task_id="trials_start", trigger_rule="all_success")
+    began.set_upstream(list(trials.upstream_list))
+    began >> trials
     for number in range(2, len(ids) + 1):
-        planner = NextPlanOperator(task_id=f"plan_{number}", rounds=ids[:number], trigger_rule="all_done")
-        trials >> planner
+        planner = NextPlanOperator(task_id=f"plan_{number}", rounds=ids[:number], trigger_rule=_AFTER_A_ROUND)
+        planner.set_upstream([began, trials])
+        began = planner
         trials = operator.partial(task_id=f"trials_{number}", **each).expand(planned=planner.output)
-    leaderboard = LeaderboardOperator(task_id="leaderboard", rounds=ids, trigger_rule="all_done", **board)
-    trials >> leaderboard >> EmptyOperator(task_id="trials_end").as_teardown(setups=start)
+    # The leaderboard cannot have that rule itself, as it would be skipped with an unused round.
+    end = EmptyOperator(task_id="trials_end", trigger_rule=_AFTER_A_ROUND)
+    end.set_upstream([began, trials])
+    leaderboard = LeaderboardOperator(task_id="leaderboard", rounds=ids, trigger_rule="none_failed", **board)
+    end >> leaderboard
     return leaderboard
 
 

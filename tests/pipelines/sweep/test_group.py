@@ -9,7 +9,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
 
 from airflow_trainer_provider._airflow.compat import AirflowFailException
@@ -50,24 +49,12 @@ def example(monkeypatch):
 def test_each_round_is_a_plan_and_its_trials(arguments, rounds):
     order = [task.task_id.removeprefix("sweep.") for task in build(job=JOB, **arguments).topological_sort()]
     first, *others = (f"{kind}_{n + 1}" for n in range(rounds) for kind in ("plan", "trials"))
-    assert order == [first, "trials_start", *others, "leaderboard", "trials_end"]
-
-
-def test_a_failure_before_the_trials_holds_back_the_sweeps_own_tasks_and_no_other():
-    with DAG("dag") as dag:
-        rules = {"trigger_rule": "none_failed"}
-        group = sweep(space={"x": [1]}, job=JOB, rungs=[2], default_args=rules)
-        group >> (alert := EmptyOperator(task_id="alert", trigger_rule="one_failed"))
-    dag.validate()
-    held = {task.task_id for task in dag.tasks if list(task.get_upstreams_only_setups())}
-    assert held == {f"sweep.{task}" for task in ("trials_1", "plan_2", "trials_2", "leaderboard")}
-    assert alert.upstream_task_ids == {"sweep.leaderboard"}
+    assert order == [first, "trials_start", *others, "trials_end", "leaderboard"]
 
 
 def test_the_sweep_is_checked_first_and_the_model_converted_once():
     dag = build(finetune=FINETUNE, rungs=[2])
-    ends = [task.task_id for task in dag.roots + dag.leaves if not task.is_teardown]
-    assert ends == ["sweep.plan_1", "sweep.evaluate"]
+    assert [task.task_id for task in dag.roots + dag.leaves] == ["sweep.plan_1", "sweep.evaluate"]
     assert [task.task_id for task in dag.tasks if task.is_mapped] == ["sweep.trials_1", "sweep.trials_2"]
     waiting = dag.get_task("sweep.convert").downstream_task_ids
     assert waiting == {"sweep.trials_start", "sweep.trials_1", "sweep.trials_2"}

@@ -235,6 +235,7 @@ def test_trials_in_flight_are_capped_and_failing_the_run_stops_them(world):
     world.airflow.request("PATCH", run.path, {"state": "failed"})
     wait_until(lambda: not unfinished(), "the trials to stop", 300)
     assert len(starts(world, run)) == 2
+    assert ends(run) == "failed"
 
 
 @pytest.mark.soak
