@@ -28,6 +28,7 @@ _MAX_JOBS = 60
 _MAX_STEPS = 200
 _MAX_LISTED = 12
 _MAX_REUSED_CURVES = 8
+_SKIPS_XCOM = "skipmixin_key"
 _APPROVALS = ("Approval", "_Approval")  # The second is the first release's.
 
 
@@ -86,7 +87,7 @@ def _outputs(run: Run, tasks: list[Any], with_jobs: set[Key]) -> list[Object]:
 
 def _approvals(run: Run, tasks: list[Any]) -> list[Object]:
     asking = {(task.task_id, task.map_index): task for task in tasks if task.operator in _APPROVALS}
-    answers = stored(run, RESULT_XCOM, list(asking)[:_MAX_LISTED])
+    answers, skips = (stored(run, name, list(asking)[:_MAX_LISTED]) for name in (RESULT_XCOM, _SKIPS_XCOM))
     found = []
     for key, task in asking.items():
         if task.state in ("deferred", "awaiting_input"):
@@ -95,6 +96,8 @@ def _approvals(run: Run, tasks: list[Any]) -> list[Object]:
             decision = "approved" if "Approve" in chosen else "rejected"
             by = dig(answers[key], "responded_by_user", "name")
             found.append({"task": named(task), "decision": decision, "by": by})
+        elif task.state == "success" and key in skips:  # Skipping what follows ends it before it can return.
+            found.append({"task": named(task), "decision": "rejected"})
     return found[:_MAX_LISTED]
 
 

@@ -283,7 +283,7 @@ def test_lora_on_two_nodes_resumes_after_kueue_preempts_it(team):
 
 
 @pytest.mark.soak
-def test_a_model_that_is_rejected_or_fails_the_gate_goes_nowhere(team, nightly, first_run):
+def test_a_model_that_is_rejected_or_fails_the_gate_goes_nowhere(team, nightly, first_run, browser):
     conf = nightly.conf | {"destination": "pvc://released"}
     held = team.airflow.trigger("llamafactory_finetune", **conf, max_validation_loss=1e-9)
     rejected = team.airflow.trigger("llamafactory_finetune", **conf, approval=True)
@@ -293,6 +293,8 @@ def test_a_model_that_is_rejected_or_fails_the_gate_goes_nowhere(team, nightly, 
     assert "is held back" in held.log("finetune.gate")
     assert events(held) == events(rejected) == []
     assert not (team.volume / "released").exists()
+    expect(run_page(browser, held).locator(".failures .notice")).to_contain_text("is held back")
+    expect(run_page(browser, rejected).locator(".approval .pill")).to_have_text("Rejected")
 
 
 @pytest.mark.soak
