@@ -16,7 +16,7 @@ def test_one_mistake_in_the_form_fails_one_task_and_the_run(site, browser):
     assert run.ends() == "failed"
     states = {each["task_id"]: each["state"] for each in run.tasks()}
     assert states.pop("sweep.plan_1") == "failed"
-    assert set(states.values()) == {"upstream_failed"}
+    assert {state for task, state in states.items() if ".ended_" not in task} == {"upstream_failed"}
     assert "space.x: is 13. Give a list" in run.log("sweep.plan_1")
 
     # A leaderboard is shown even where nothing else of its sweep can be read.

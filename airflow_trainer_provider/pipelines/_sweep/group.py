@@ -35,7 +35,6 @@ from airflow_trainer_provider.pipelines._training import (
 )
 
 _DEFAULT_ROUNDS = 4
-_AFTER_A_ROUND = "all_done_min_one_success"
 _ENGINE_METRICS = (("validation_loss", "min"), (WIN_RATE, "max"))
 _FINETUNE = (
     *("engine", "model", "dataset", "pvc", "site", "training", "num_nodes", "image", "secret", "secret_keys"),
@@ -189,27 +188,32 @@ def _add_engine(
 def _add_rounds(
     ids: Sequence[RoundIds], plan: XComArg, operator: type[JobTrial | StepTrial], each: Object, board: Object
 ) -> LeaderboardOperator:
-    """Adds the trials, the later plans and the leaderboard.
-
-    What follows a round also waits for the task that began it. So it runs however the trials ended, and is
-    upstream_failed if they never began. A setup and teardown would do that too, but a run that is marked
-    failed while a teardown is pending ends as a success.
-    """
+    """Adds the trials, the later plans and the leaderboard."""
     trials = operator.partial(task_id="trials_1", **each).expand(planned=plan)
     began: BaseOperator = EmptyOperator(task_id="trials_start", trigger_rule="all_success")
     began.set_upstream(list(trials.upstream_list))
     began >> trials
     for number in range(2, len(ids) + 1):
-        planner = NextPlanOperator(task_id=f"plan_{number}", rounds=ids[:number], trigger_rule=_AFTER_A_ROUND)
-        planner.set_upstream([began, trials])
+        planner = NextPlanOperator(task_id=f"plan_{number}", rounds=ids[:number], trigger_rule="none_failed")
+        planner.set_upstream(_after_round(number - 1, began, trials))
         began = planner
         trials = operator.partial(task_id=f"trials_{number}", **each).expand(planned=planner.output)
-    # The leaderboard cannot have that rule itself, as it would be skipped with an unused round.
-    end = EmptyOperator(task_id="trials_end", trigger_rule=_AFTER_A_ROUND)
-    end.set_upstream([began, trials])
     leaderboard = LeaderboardOperator(task_id="leaderboard", rounds=ids, trigger_rule="none_failed", **board)
-    end >> leaderboard
+    leaderboard.set_upstream(_after_round(len(ids), began, trials))
     return leaderboard
+
+
+def _after_round(number: int, began: BaseOperator, trials: Any) -> list[BaseOperator]:
+    """What follows these runs however the trials ended, and is upstream_failed if they never began.
+
+    No one trigger rule says that: `ran` alone would stop waiting at a skipped trial. A setup and teardown
+    would, but a run that is marked failed while a teardown is pending ends as a success.
+    """
+    ran = EmptyOperator(task_id=f"ran_{number}", trigger_rule="all_done_min_one_success")
+    ended = EmptyOperator(task_id=f"ended_{number}", trigger_rule="all_done")
+    ran.set_upstream([began, trials])
+    ended.set_upstream(trials)
+    return [ran, ended]
 
 
 def _check_count(name: str, value: Any, most: int) -> None:

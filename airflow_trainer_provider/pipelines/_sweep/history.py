@@ -45,11 +45,6 @@ def noted_results(ti: Any, task_id: str) -> dict[int, Result]:
 
 def _results(ti: Any, task_id: str, planned: Sequence[Trial]) -> list[Result]:
     states, noted = _states(ti, [task_id]), noted_results(ti, task_id)
-    if "skipped" in states.values():  # Airflow then skips the later rounds, and waits for no other trial.
-        raise AirflowFailException(
-            f"The sweep is not whole, as a trial of {task_id} was skipped. Clear it with its downstream "
-            "tasks. To leave a trial out, mark it failed."
-        )
     return [
         confirmed(
             Result(trial, task_id, index),

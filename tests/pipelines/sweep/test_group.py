@@ -49,7 +49,8 @@ def example(monkeypatch):
 def test_each_round_is_a_plan_and_its_trials(arguments, rounds):
     order = [task.task_id.removeprefix("sweep.") for task in build(job=JOB, **arguments).topological_sort()]
     first, *others = (f"{kind}_{n + 1}" for n in range(rounds) for kind in ("plan", "trials"))
-    assert order == [first, "trials_start", *others, "trials_end", "leaderboard"]
+    working = [task for task in order if not task.startswith(("ran_", "ended_"))]
+    assert working == [first, "trials_start", *others, "leaderboard"]
 
 
 def test_the_sweep_is_checked_first_and_the_model_converted_once():

@@ -255,6 +255,14 @@ def test_tpe_runs_in_rounds_and_a_sweep_without_a_good_trial_fails(world):
 
 
 @pytest.mark.soak
+def test_a_sweep_goes_on_without_a_trial_that_is_skipped(world):
+    run = world.airflow.trigger("skipping")
+    assert ends(run) == "success"
+    statuses = {each["values"]["x"]: each["status"] for each in ranking(run)}
+    assert statuses == {1: "failed", 2: "succeeded", 3: "pruned"}
+
+
+@pytest.mark.soak
 def test_a_model_that_cannot_be_fetched_fails_one_task(world):
     run = world.airflow.trigger("engine", model="nowhere")
     assert ends(run) == "failed"

@@ -2,6 +2,7 @@
 
 from airflow.sdk import DAG
 
+from airflow_trainer_provider._airflow.compat import AirflowSkipException
 from airflow_trainer_provider.pipelines import sweep
 
 # A trial's score is its value, unless a file on the PVC says otherwise. Another file holds it back.
@@ -37,6 +38,15 @@ FORM = {name: f"{{{{ params.{name} }}}}" for name in PARAMS}
 with DAG("small", params=PARAMS):
     options = {"keep_one_in": 2, "rounds": 3, "max_in_flight": 2, "default_args": {"deferrable": True}}
     sweep(**FORM, job=JOB, metric="loss", csv_pvc="work", **options)
+
+
+def skip_one(context):
+    if getattr(context["task"], "planned", {}).get("values") == {"x": 1}:
+        raise AirflowSkipException
+
+
+with DAG("skipping", default_args={"pre_execute": skip_one}):
+    sweep(space={"x": [1, 2, 3]}, job=JOB, metric="loss", rungs=[2], keep_one_in=2, max_in_flight=1)
 
 with DAG("large"):
     sweep(space={"x": list(range(200))}, job=JOB, metric="loss", mode="max", csv_pvc="work", max_in_flight=12)
