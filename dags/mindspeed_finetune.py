@@ -13,7 +13,7 @@ POD = {"cpu": 8, "memory": "32Gi"}
 with DAG("mindspeed_finetune", schedule=None, doc_md=__doc__, tags=["training"]) as dag:
     finetune(
         engine="mindspeed",
-        image="registry.example.com/mindspeed-llm:26.1.0",
+        image="mindspeed-llm:26.1.0",
         model="Qwen/Qwen3-0.6B",
         dataset="sample",
         pvc="trainer-workspace",

@@ -22,18 +22,9 @@ def test_a_step_goes_to_the_default_queue_and_keeps_what_its_key_is_made_of(
 
 
 @pytest.mark.parametrize("first_task", ["fetch_model", "prepare_dataset"])
-@pytest.mark.parametrize(
-    ("backend", "form", "advice"),
-    [
-        ("kubernetes", {}, "set image"),
-        ("local", {}, "on a cluster"),
-        ("local", {"image": "mine"}, "on a cluster"),
-    ],
-)
-def test_mindspeed_says_what_it_needs_before_any_job(
-    shipped_dag, monkeypatch, first_task, backend, form, advice
-):
-    monkeypatch.setenv("AIRFLOW__TRAINER__BACKEND", backend)
+@pytest.mark.parametrize("form", [{}, {"image": "mine"}])
+def test_mindspeed_says_what_it_needs_before_any_local_job(shipped_dag, monkeypatch, first_task, form):
+    monkeypatch.setenv("AIRFLOW__TRAINER__BACKEND", "local")
     task = rendered(shipped_dag("mindspeed_finetune"), first_task, form)
-    with pytest.raises(AirflowFailException, match=f"^Needs Ascend NPUs and your image.*{advice}"):
+    with pytest.raises(AirflowFailException, match=r"^Needs Ascend NPUs and your image.*on a cluster"):
         task.execute(task.context)
