@@ -103,6 +103,16 @@ def test_two_fine_tunes_chain(team, browser):
     expect(page.locator(".stack summary")).to_have_text(["1 more model", "1 more evaluation"])
 
 
+def test_a_plain_operators_run_shows_its_outputs_and_the_cost_of_all_its_tries(team, browser):
+    succeeds(run := team.airflow.trigger("retried"))
+    page = run_page(browser, run)
+    used, lost = (3600 * float(hours) for hours in page.locator(".cost b").all_inner_texts())
+
+    assert facts(page.locator(".outputs")) == {"reward": ["0.5"]}
+    assert lost > 0
+    assert used == pytest.approx(lost + run.result()["accelerator_seconds"], rel=0.02)
+
+
 def test_a_run_with_no_job_leads_with_a_refused_manifest_and_a_task_that_is_not_ours(team, browser):
     run = team.airflow.trigger("mistakes")
     assert run.ends() == "failed"
@@ -194,11 +204,10 @@ def test_steps_take_a_dags_arguments_and_those_of_an_expanded_group(team):
         assert [(each["beta"], each["cached"]) for each in made] == [(1, cached), (2, cached)]
 
 
-def test_a_folder_and_its_requirements_reach_every_node(team, browser):
+def test_a_folder_and_its_requirements_reach_every_node(team):
     succeeds(run := team.airflow.trigger("with_code"))
     assert outputs(run, "train") == {"cowsay": "6.1"}
     assert (team.volume / f"{run.id}.versions").read_text().split() == ["first"] * 2
-    assert facts(run_page(browser, run).locator(".outputs")) == {"cowsay": ["6.1"]}
 
 
 def test_a_branch_is_one_commit_for_every_node_and_try(team, git_server):

@@ -31,6 +31,21 @@ with DAG("chain"):
         second.get_child_by_label("export").output, baseline=first.get_child_by_label("fetch_model").output
     )
 
+with DAG("retried"):
+    TrainJobOperator(
+        task_id="train",
+        image="shell",
+        command=[
+            "sh",
+            "-c",
+            'sleep 2; [ "$TRY" -gt 1 ] && echo \'{"reward": 0.5}\' >"$AIRFLOW_TRAINER_RESULT"',
+        ],
+        env={"TRY": "{{ ti.try_number }}"},
+        resources_per_node={"nvidia.com/gpu": 2},
+        retries=1,
+        retry_delay=0,
+    )
+
 with DAG("mistakes"):
     TrainJobOperator(task_id="train", manifest="kind: TrainJob\nspec: [<img src=x>\n")
 
