@@ -6,7 +6,8 @@ from airflow_trainer_provider.operators import TrainJobOperator
 from airflow_trainer_provider.pipelines import Pipeline, Site
 
 POD = {"cpu": 2, "memory": "8Gi"}
-TRAINING = {"global_batch_size": 4, "micro_batch_size": 2, "max_length": 1024, "learning_rate": 1e-2}
+# No other test trains at this rate, so there is no checkpoint to reuse.
+TRAINING = {"global_batch_size": 4, "micro_batch_size": 2, "max_length": 1024, "learning_rate": 9e-3}
 # It works until the test says that it may end.
 WORK = "echo at work; until [ -e /work/{{ run_id }} ]; do sleep 0.2; done"
 
