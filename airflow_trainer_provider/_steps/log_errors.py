@@ -37,6 +37,8 @@ _COMPLAINT = re.compile(
     r"|Illegal instruction|Unexpected bus error|HW Exception|Memory access fault|Unable to determine the device|Xid\b"
     r"|:0:rocdevice|socket\w+: |NET/|slurmstepd: "
     r"|(?:\[[ \d.]+\] )?(?:Memory cgroup out|Out) of memory: "
+    # An exception that was printed, and so has lost its name.
+    r"|(?:CUDA|HIP|NPU|XPU) out of memory|\[Errno \d+\] |DataLoader worker \(pid|PytorchStreamWriter failed"
 )
 _WARNING = re.compile(
     r"[^'\"{]{0,80}?(?:\bWARNING\b|Warning: |(?<!NCCL )\bWARN\b)|\[?W\d{3,4} |Exception ignored"

@@ -163,6 +163,21 @@ def test_a_death_without_a_traceback_is_named(log, fault):
     assert cause(steps(1, 5), log) == fault
 
 
+@pytest.mark.parametrize(
+    ("printed", "fault"),
+    [
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", "GpuMemory"),
+        ("CUDA error: uncorrectable ECC error encountered", "Hardware"),
+        ("[Errno 28] No space left on device", "DiskFull"),
+        ("PytorchStreamWriter failed writing file data/3: file write failed", "DiskFull"),
+        ("DataLoader worker (pid 41) is killed by signal: Killed.", "HostMemory"),
+    ],
+)
+def test_an_exception_that_is_only_printed_is_named_unless_training_goes_on(printed, fault):
+    assert cause(steps(1, 5), printed) == fault
+    assert found(steps(1, 5), printed, steps(6, 20)) is None
+
+
 HARMLESS = [
     "sample 3: what does 'CUDA error: uncorrectable ECC error encountered' mean?",
     "the driver said ERROR CUDA error: uncorrectable ECC error encountered",
