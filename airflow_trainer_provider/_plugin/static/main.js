@@ -1,6 +1,7 @@
 // Keeps the page current, and in Airflow's theme.
 
 import { fleetSections } from "./fleet.js";
+import { query } from "./parts.js";
 import { runSections } from "./run.js";
 import { taskSections } from "./task.js";
 
@@ -10,7 +11,6 @@ const VIEWS = {
   fleet: { sections: fleetSections, pollSeconds: 15 },
 };
 
-const query = new URLSearchParams(location.search);
 const view = query.has("task_id") ? "task" : query.has("run_id") ? "run" : "fleet";
 // Airflow leaves the placeholder as it is for a task that is not mapped.
 if (!/^\d+$/.test(query.get("map_index"))) query.delete("map_index");

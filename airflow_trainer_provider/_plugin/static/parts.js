@@ -1,5 +1,8 @@
 // Small pieces that the pages share. Text only ever becomes a text node.
 
+// Airflow 3.1.0 puts a run's id in the address as it is, and a scheduled run's has a "+", which is no space.
+export const query = new URLSearchParams(location.search.replaceAll("+", "%2B"));
+
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name === "style") for (const rule of Object.entries(value)) node.style.setProperty(...rule);
@@ -108,7 +111,7 @@ export function goTo(path, text) {
 export function link(task, text, tab = "/plugin/training") {
   if (!task) return text;
   const dag = task.dag_id ? encodeURIComponent(task.dag_id) : location.pathname.split("/").at(-2);
-  const run = encodeURIComponent(task.run_id ?? new URLSearchParams(location.search).get("run_id"));
+  const run = encodeURIComponent(task.run_id ?? query.get("run_id"));
   const mapped = task.map_index >= 0 ? `/mapped/${Number(task.map_index)}` : "";
   return goTo(`/dags/${dag}/runs/${run}/tasks/${encodeURIComponent(task.task_id)}${mapped}${tab}`, text);
 }
