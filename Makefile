@@ -22,7 +22,7 @@ test: .venv/for-developers
 	$(BIN)/pytest -m "not cluster and not training and not kubelet and not soak"
 
 test-oldest: $(OLDEST)/ready
-	$(OLDEST)/bin/pytest -m "not cluster and not training and not kubelet and not soak"
+	$(OLDEST)/bin/pytest -m "not cluster and not training and not kubelet and not soak" --ignore tests/steps
 
 test-cluster: .venv/for-developers $(OLDEST)/ready
 	$(BIN)/python -m tests.on_sandbox -m "(cluster or training) and not kubelet and not soak"
@@ -31,7 +31,8 @@ test-cluster: .venv/for-developers $(OLDEST)/ready
 test-kubelet: .venv/for-developers
 	$(BIN)/python -m tests.kubelet -m "not soak"
 
-soak: .venv/for-soak $(NEWEST)/ready
+soak: .venv/for-soak $(OLDEST)/ready $(NEWEST)/ready
+	$(OLDEST)/bin/pytest -m "not cluster and not training and not soak" tests/steps
 	$(BIN)/python -m tests.on_sandbox -m "soak and not kubelet"
 	$(NEWEST)/bin/python -m tests.on_sandbox -m oldest
 	$(BIN)/python -m tests.kubelet -m soak

@@ -65,6 +65,7 @@ def smollm():
     return models.smollm()
 
 
+@pytest.mark.soak
 def test_a_tiny_model_learns_on_two_nodes_through_a_preemption(team, tiny_llama):
     fine_tune(team, tiny_llama, learning_rate=1e-2, max_steps=120)
 

@@ -81,6 +81,7 @@ def test_convert_then_export_run_as_a_dag_of_their_own(team):
     assert tensors(team.volume / outputs(run, "export")["path"]) == tensors(team.volume / "tiny")
 
 
+@pytest.mark.soak
 def test_two_fine_tunes_chain(team, browser):
     succeeds(run := team.airflow.trigger("chain"))
     first, second = (outputs(run, f"{group}.evaluate") for group in ("first", "second"))
@@ -134,6 +135,7 @@ def test_a_run_with_no_job_leads_with_a_refused_manifest_and_a_task_that_is_not_
     )
 
 
+@pytest.mark.soak
 def test_peft_loads_the_adapter_and_llama_cpp_answers_from_the_gguf(team, llamafactory_python, llama_cpp):
     shutil.copytree(smollm(), team.volume / "smollm")
     succeeds(run := team.airflow.trigger("outputs"))
@@ -153,6 +155,7 @@ def test_peft_loads_the_adapter_and_llama_cpp_answers_from_the_gguf(team, llamaf
     assert gguf.stat().st_size < 0.6 * (team.volume / "smollm/model.safetensors").stat().st_size
 
 
+@pytest.mark.soak
 def test_a_script_from_git_trains_on_two_nodes_through_a_preemption_and_only_a_better_model_is_published(
     team, git_server, browser
 ):

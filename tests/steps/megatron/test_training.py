@@ -37,6 +37,7 @@ def round_trip(megatron):
     return megatron.root / exported.outputs["path"]
 
 
+@pytest.mark.soak
 def test_convert_then_export_gives_every_tensor_back_bit_for_bit(megatron, round_trip):
     original = tensors(megatron.root / "model")
     assert len(original) == 21
