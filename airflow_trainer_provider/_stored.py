@@ -1,7 +1,7 @@
 """Dataclasses to JSON values and back, for what one release writes and another reads."""
 
 import json
-from dataclasses import field, fields, is_dataclass
+from dataclasses import field, fields, is_dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,6 +14,10 @@ def later(default: T) -> T:
     That release refuses a field that it does not know, and a key that gained one would name something else.
     """
     return field(default=default, metadata={"later": True})
+
+
+def without_later_fields(value: Any) -> Any:
+    return replace(value, **{each.name: each.default for each in fields(value) if each.metadata.get("later")})
 
 
 def dump(value: Any) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class Assignment:
     until: Until = "finished"
     claim: Claim | None = None
     log_ranks: list[int] | Literal["all"] = field(default_factory=list)
+    takes_later_fields: bool = later(False)  # In its outcome. A worker of the first release fails on them.
 
     def judge(
         self, snapshot: Snapshot | None, history: JobHistory | None, now: float, busy_at: float = 0.0

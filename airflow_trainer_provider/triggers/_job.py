@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_trainer_provider._airflow.importing import import_aside
 from airflow_trainer_provider._objects import Object
-from airflow_trainer_provider._stored import dump
+from airflow_trainer_provider._stored import dump, without_later_fields
 
 if TYPE_CHECKING:
     from airflow_trainer_provider._airflow.backend import Backend
@@ -36,7 +37,7 @@ class _JobTrigger(BaseTrigger):
     def of(cls, backend: "Backend", assignment: "Assignment") -> "_JobTrigger":
         from airflow_trainer_provider.triggers._following import handover_time
 
-        return cls(dump(backend), assignment.to_dict(), handover_time())
+        return cls(dump(backend), replace(assignment, takes_later_fields=True).to_dict(), handover_time())
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         arguments = {
@@ -56,6 +57,8 @@ class _JobTrigger(BaseTrigger):
             if not hasattr(BaseTrigger, "on_kill"):  # Before 3.3, this is all that a trigger is told.
                 self._start_stopping()
             raise
+        if not self._follower.assignment.takes_later_fields:
+            outcome = without_later_fields(outcome)
         yield TriggerEvent(outcome.to_dict())
 
     async def on_kill(self) -> None:
