@@ -65,6 +65,7 @@ def test_two_nodes_share_each_layer_and_learn_as_one_does(two_nodes, megatron):
 
 
 @pytest.mark.training
+@pytest.mark.soak
 def test_training_outlasts_a_preemption_and_a_drain_and_repeats_no_step(two_nodes, connected, megatron):
     steps = 300
     with two_nodes(max_steps=steps, checkpoint_every=10 * steps, micro_batch_size=2) as (airflow, log):

@@ -87,6 +87,7 @@ def test_a_baseline_is_missing_only_where_we_could_look(git_server, s3_server, t
 
 
 @pytest.mark.training
+@pytest.mark.soak
 def test_the_real_harness_scores_a_task_of_ones_own(llamafactory):
     questions = [
         {"question": turns[0][1], "answer": turns[1][1]} for turns in CONVERSATIONS if len(turns) == 2

@@ -43,6 +43,7 @@ def test_a_trial_without_validation_rows_fails_before_it_trains(tmp_path):
 
 
 @pytest.mark.training
+@pytest.mark.soak
 def test_a_megatron_trial_is_scored_and_leaves_no_export(megatron_python, tiny_llama, tmp_path):
     def run(step, **settings):
         return run_step(step, tmp_path, settings, python=megatron_python).outputs
