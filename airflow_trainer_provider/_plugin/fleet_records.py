@@ -24,6 +24,7 @@ from sqlalchemy.orm import Session, aliased
 from airflow_trainer_provider._lifecycle.job_view import VIEW_XCOM
 from airflow_trainer_provider._lifecycle.tries import USAGE_XCOM, counted, tries_in, usage_of
 from airflow_trainer_provider._objects import Object
+from airflow_trainer_provider._plugin.earlier_tries import KEEPS_EVERY_TRY
 from airflow_trainer_provider._stored import load
 
 # A task in any other state has left its job, whatever that was last seen to do.
@@ -31,7 +32,6 @@ _WAITS_FOR_ITS_JOB = ("scheduled", "queued", "running", "deferred", "up_for_resc
 _UNWATCHED_SECONDS = 60.0  # Workers and triggerers send a heartbeat every 5.
 _COORDINATES = ("dag_id", "run_id", "task_id", "map_index")
 # From 3.4 each try keeps its own task instance and XCom, which a query sees only if it asks.
-_TRIES_KEEP_XCOM = hasattr(XComModel, "task_instance_id")
 _EVERY_TRY = {"include_all_attempts": True}
 
 _unless_unreadable = partial(suppress, AttributeError, LookupError, TypeError, ValueError)
@@ -157,7 +157,7 @@ def _within(model: Any, dag_ids: Collection[str], run_id: str | None) -> Any:
 
 
 def _belongs(xcom: Any) -> Any:
-    if _TRIES_KEEP_XCOM:
+    if KEEPS_EVERY_TRY:
         return xcom.task_instance_id == TaskInstance.id
     return and_(*(getattr(xcom, name) == getattr(TaskInstance, name) for name in _COORDINATES))
 
@@ -169,7 +169,7 @@ def _without_curves(view: Any) -> list[Any]:
 def _ends_of_earlier_tries(
     session: Session, dag_ids: Collection[str], run_id: str | None, start: datetime
 ) -> dict[str, datetime | None]:
-    if _TRIES_KEEP_XCOM:
+    if KEEPS_EVERY_TRY:
         return {}
     from airflow.models.taskinstancehistory import TaskInstanceHistory as Earlier
 
