@@ -299,7 +299,7 @@ def _not_resumed(snapshot: Snapshot, state: JobState) -> Explanation | None:
     if dig(snapshot.jobset, "spec", "suspend"):
         text = (
             "waits for Trainer to resume its JobSet. If this lasts, its runtime was probably edited "
-            "while it waited: submit it again, and give a changed runtime a new name."
+            "since the job was made: submit it again, and give a changed runtime a new name."
         )
         if snapshot.last_event(_CREATION_FAILED, since=state.admitted_at):
             text += f"\nIts {_CREATION_FAILED} events have Trainer's own words."

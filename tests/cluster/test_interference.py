@@ -38,10 +38,12 @@ async def test_deleting_any_rank_spoils_a_job_that_exits_with_zero(client):
     assert f"pod {name_of(second)} was deleted" in outcome.error
 
 
-async def test_a_job_whose_runtime_is_edited_trains_on(client):
+async def running_on_an_edited_runtime(client, **limits):
     namespace = client.namespace
-    waiter = client.wait(await client.submit(**gated("job"), queue_name=namespace.queue()))
+    waiter = client.wait(await client.submit(**gated("job"), queue_name=namespace.queue()), **limits)
     await client.logs("line 1 of")
+    # Readiness travels from the Job through the JobSet to the TrainJob. It is the last news of a start.
+    await client.until(lambda: namespace.list("TrainJob")[0]["status"]["jobsStatus"][0]["ready"], "readiness")
     (runtime,) = namespace.list("TrainingRuntime")
     (group,) = groups = runtime["spec"]["template"]["spec"]["replicatedJobs"]
     group["template"]["spec"]["template"]["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "10m"}}
@@ -50,11 +52,28 @@ async def test_a_job_whose_runtime_is_edited_trains_on(client):
     namespace.patch("TrainJob", client.jobs()[0], {"metadata": {"annotations": {"wakes": "kueue"}}})
     await client.until(lambda: "quota of" in str(client.log) or "not in queue" in str(client.log), "a report")
     assert "is not in queue" not in str(client.log)
+    return waiter
+
+
+async def test_a_job_whose_runtime_is_edited_trains_on(client):
+    waiter = await running_on_an_edited_runtime(client)
     client.gates.open("job")
     outcome = await asyncio.wait_for(waiter, 180)
 
     assert (outcome.error, outcome.outputs) == (None, {"answer": 42})
     assert len(client.gates.starts("job")) == 1
+
+
+async def test_such_a_job_fails_with_the_cause_if_kueue_stops_it(client):
+    """Kueue suspends a JobSet that has no admitted Workload at its next change, and Trainer cannot resume it."""
+    namespace = client.namespace
+    waiter = await running_on_an_edited_runtime(client, blocked_grace=5)
+    await client.until(lambda: not namespace.list("Workload"), "the Workload's end")
+    namespace.patch("JobSet", client.jobs()[0], {"metadata": {"annotations": {"wakes": "kueue"}}})
+    outcome = await asyncio.wait_for(waiter, 180)
+
+    assert outcome.reason == "NotResumed"
+    assert "its runtime was probably edited" in outcome.error
 
 
 @pytest.mark.parametrize("ahead", [200_000, -200_000])
