@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from airflow_trainer_provider._airflow.compat import mask_secret, secrets_masker
+from airflow_trainer_provider._airflow.compat import mask_secret, redact, secrets_masker
 from airflow_trainer_provider._cluster.masking import escapings, texts
 
 _SHORTEST = 6  # Anything shorter, like "false", stands in too many other texts.
@@ -23,6 +23,17 @@ def mask_secrets_in(value: Any) -> None:
     """Have Airflow mask them all in this task's log and rendered templates, also as rendering escapes them."""
     for form in {form for secret in secrets_in(value) for form in escapings(secret)}:
         mask_secret(form)
+
+
+def masked(value: Any, name: str | None = None) -> Any:
+    """Hide what Airflow hides in a log, at any depth, and variables with names like a secret's."""
+    if isinstance(value, dict):
+        return {
+            key: masked(each, value.get("name") if key == "value" else None) for key, each in value.items()
+        }
+    if isinstance(value, list):
+        return [masked(each) for each in value]
+    return redact(value, name) if isinstance(value, str) else value
 
 
 def _named(value: Any) -> Iterator[str]:

@@ -8,14 +8,13 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any, Self
 from weakref import WeakSet
 
 import yaml
 
-from airflow_trainer_provider._airflow.compat import redact
-from airflow_trainer_provider._airflow.secrets import secrets_in
+from airflow_trainer_provider._airflow.secrets import masked, secrets_in
 from airflow_trainer_provider._airflow.supervisor import ask
+from airflow_trainer_provider._airflow.task_xcom import TaskXCom
 from airflow_trainer_provider._airflow.tasks import is_supervised
 from airflow_trainer_provider._cluster.masking import Mask
 from airflow_trainer_provider._cluster.ownership import Claim
@@ -51,27 +50,6 @@ _first_request: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
 _training: WeakSet["TabWriter"] = WeakSet()
 
 log = logging.getLogger(__name__)
-
-
-class TaskXCom:
-    """A task's XCom in Airflow's own database, since a custom backend may keep a file for each write. Blocks."""
-
-    def __init__(self, dag_id: str, run_id: str, task_id: str, map_index: int) -> None:
-        self._task: Object = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
-
-    @classmethod
-    def of(cls, claim: Claim) -> Self:
-        return cls(claim.dag_id, claim.run_id, claim.task_id, claim.map_index)
-
-    def get(self, key: str) -> Any:
-        from airflow.sdk.bases.xcom import BaseXCom
-
-        return BaseXCom.get_one(key=key, **self._task)
-
-    def put(self, key: str, value: Object) -> None:
-        from airflow.sdk.bases.xcom import BaseXCom
-
-        BaseXCom.set(key, value, **self._task)
 
 
 class TabWriter:
@@ -308,14 +286,3 @@ def _manifest_text(job: Object) -> str:
     return clipped(
         yaml.safe_dump(masked(shown), sort_keys=False, allow_unicode=True, width=120), _MAX_MANIFEST
     )
-
-
-def masked(value: Any, name: str | None = None) -> Any:
-    """Hide what Airflow hides in a log, at any depth, and variables with names like a secret's."""
-    if isinstance(value, dict):
-        return {
-            key: masked(each, value.get("name") if key == "value" else None) for key, each in value.items()
-        }
-    if isinstance(value, list):
-        return [masked(each) for each in value]
-    return redact(value, name) if isinstance(value, str) else value

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from airflow_trainer_provider._airflow.tab import TaskXCom, masked
+from airflow_trainer_provider._airflow.secrets import masked
+from airflow_trainer_provider._airflow.task_xcom import TaskXCom
 from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._lifecycle.job_view import FORMAT, VIEW_XCOM, clipped
 from airflow_trainer_provider._lifecycle.tries import (

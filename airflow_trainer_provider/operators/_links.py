@@ -44,7 +44,7 @@ class _SiteLink(BaseOperatorLink):
             return ""
         task = _task(ti_key)
         # Not at the top, where every parse of a DAG would pay for it.
-        from airflow_trainer_provider._airflow.tab import TaskXCom
+        from airflow_trainer_provider._airflow.task_xcom import TaskXCom
         from airflow_trainer_provider._lifecycle.job_view import MANIFEST_XCOM
 
         job = dig(TaskXCom(**task).get(MANIFEST_XCOM), "job")

@@ -6,7 +6,7 @@ from airflow.sdk import BaseOperator, Context
 
 from airflow_trainer_provider._airflow.compat import AirflowFailException
 from airflow_trainer_provider._airflow.failures import NotesFailures
-from airflow_trainer_provider._airflow.tab import TaskXCom
+from airflow_trainer_provider._airflow.task_xcom import TaskXCom
 from airflow_trainer_provider._lifecycle.job_view import VIEW_XCOM
 from airflow_trainer_provider._objects import Object, dig
 from airflow_trainer_provider.pipelines._selftest.checks import judge
