@@ -26,9 +26,9 @@ from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines._checking import as_written
 from airflow_trainer_provider.pipelines._gate import Gate, Judge
 from airflow_trainer_provider.pipelines._release import Announcement, Approval
+from airflow_trainer_provider.pipelines._request import Work
 from airflow_trainer_provider.pipelines._results import Ancestry, ancestry_of
 from airflow_trainer_provider.pipelines._script import Script
-from airflow_trainer_provider.pipelines._step import Work
 from airflow_trainer_provider.pipelines._tasks import Task, checked, find_engine, literally
 from airflow_trainer_provider.pipelines._training import known, with_chat_template_quoted
 from airflow_trainer_provider.pipelines._wiring import Data, Source, Wiring, data_arguments

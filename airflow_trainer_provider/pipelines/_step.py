@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, Literal
@@ -20,17 +20,14 @@ from airflow_trainer_provider._cluster.ownership import Claim
 from airflow_trainer_provider._cluster.resources import VOLUME_CLAIMS
 from airflow_trainer_provider._cluster.wait_types import Assignment, Outcome
 from airflow_trainer_provider._local.store import StateStore
-from airflow_trainer_provider._manifests.arguments import PENDING, declared, from_text, read
+from airflow_trainer_provider._manifests.arguments import PENDING
 from airflow_trainer_provider._manifests.options import layered, parse_options, queues_in
-from airflow_trainer_provider._manifests.quantities import accelerators
 from airflow_trainer_provider._manifests.saving import time_to_save
 from airflow_trainer_provider._manifests.site import Site, place
 from airflow_trainer_provider._manifests.structure import content_hash, merge, named
 from airflow_trainer_provider._objects import PREFIX, Object, dig
 from airflow_trainer_provider._steps.bundle import ZIP, build_zip, encode_settings
 from airflow_trainer_provider._steps.checkpoints import RUN_VARIABLE
-from airflow_trainer_provider._steps.data.step import PrepareDataset
-from airflow_trainer_provider._steps.engines.base import Engine
 from airflow_trainer_provider._steps.engines.script import RunScript
 from airflow_trainer_provider._steps.engines.train import Train
 from airflow_trainer_provider._steps.fit import FIT_VARIABLE, Fit
@@ -45,8 +42,9 @@ from airflow_trainer_provider.operators._default_queue import or_default_queue
 from airflow_trainer_provider.pipelines._ascend import check_ascend
 from airflow_trainer_provider.pipelines._checking import Checked, See, as_rendered, seen
 from airflow_trainer_provider.pipelines._outlook import Outlook
-from airflow_trainer_provider.pipelines._results import Ancestry, address_of, outputs_of
-from airflow_trainer_provider.pipelines._setup import Setup, check_hardware, read_setup, read_training
+from airflow_trainer_provider.pipelines._request import Request, Work, devices, read_request
+from airflow_trainer_provider.pipelines._results import Ancestry, outputs_of
+from airflow_trainer_provider.pipelines._setup import Setup, read_setup, read_training
 from airflow_trainer_provider.pipelines._turns import TakingTurns, Turn
 
 _WORKSPACE = "/mnt/airflow-trainer"
@@ -59,24 +57,6 @@ DECIDED = (
     *("manifest", "runtime", "image", "command", "args", "num_nodes", "num_proc_per_node"),
     *("resources_per_node", "dataset_initializer", "model_initializer", "site", "code", "requirements"),
 )
-
-
-@dataclass(frozen=True)
-class Work:
-    """What a task does. No part of it is a template."""
-
-    step: type[Step[Any]]
-    engine: Engine | None = None
-    literal: Mapping[str, Any] | None = None  # Arguments that are not rendered, such as a command.
-    around: type[Step[Any]] | None = None  # Runs `step`, a training, and then does more.
-    needs: str | None = None  # A run in which this argument is empty skips the task.
-
-
-@dataclass(frozen=True)
-class Request:
-    setup: Setup
-    settings: Object
-    around: Object
 
 
 class StepOperator(Checked, TakingTurns):
@@ -144,33 +124,15 @@ class StepOperator(Checked, TakingTurns):
 
     def check(self, see: See) -> Request | None:
         """None if this run has no use for the task."""
-        step, engine, around = self.work.step, self.work.engine, self.work.around
         given = seen(self.arguments, see) | dict(self.work.literal or {})
-        if self.work.needs and from_text(given[self.work.needs]) in (None, "", 0):
+        if not (request := read_request(self.work, given, self.setup, self._training(), see)):
             return None
-        given |= {name: address_of(given[name]) for name in ("model", "dataset") if name in given}
-        if step is PrepareDataset:
-            given = _with_mix(given)
-        outer = read(around, {name: given.pop(name, None) for name in declared(around)}) if around else {}
-        setup, options = read_setup(self.setup, see), engine.options if engine else None
-        settings = read(step, given, beside=options if options and issubclass(step, options) else None)
-        if step.needs.holds in ("one accelerator", "all nodes") and accelerators({"limits": setup.resources}):
-            raise InvalidInputError(
-                "Invalid argument: resources: the site says how many devices a pod holds."
-            )
-        _check_measuring((outer or settings).get("accelerators"), setup)
-        if engine:
-            check_hardware(engine, setup)
-            training = read_training(
-                engine, self._training(), see, setup if issubclass(step, Train) else None
-            )
-            settings |= training if issubclass(step, engine.options) else step.own({"training": training})
         for name, value in seen(self.inputs, see).items():
             if isinstance(value, str):
                 outputs_of(name, value)
-        if (code := settings.get("source")) and given.get("code") not in (None, PENDING):
+        if (code := request.settings.get("source")) and given.get("code") not in (None, PENDING):
             self._code_files(code, as_written=self._written_code())
-        return Request(setup, settings, outer)
+        return request
 
     def check_ahead(self, context: Context) -> None:
         self._later = self.check_later_tasks(context)
@@ -300,7 +262,7 @@ class StepOperator(Checked, TakingTurns):
         step = outermost = self._step(request, earlier, image)
         if around := self.work.around:
             inner = {"train_step": step.step_name, "train_settings": asdict(step)}
-            given = around.own(_devices(setup)) | around.settings_from(earlier)
+            given = around.own(devices(setup)) | around.settings_from(earlier)
             outermost = around(**inner, **request.around, **given)
         settings = {
             **asdict(outermost),
@@ -338,7 +300,7 @@ class StepOperator(Checked, TakingTurns):
         setup, step = request.setup, self.work.step
         around_it = {
             **{name: getattr(setup, name) for name in ("num_nodes", "processes", "pvc")},
-            **_devices(setup),
+            **devices(setup),
             "image": image,
             "env_digest": content_hash(self.env) if self.env else "",
             "dag_run": {"dag_id": self.dag_id, "run_id": self.run_id},
@@ -410,33 +372,3 @@ class StepOperator(Checked, TakingTurns):
 
 def _is_idle(settings: Object) -> bool:
     return bool(settings.get("look_only") or settings.get("trained"))
-
-
-def _devices(setup: Setup) -> Object:
-    """What a step that is `Measuring` is told. One whose pod has been given devices makes do with those."""
-    given = place(setup.site, "no accelerator", "image", resources=setup.resources)
-    spare = 0 if accelerators(parse_options(given).resources_per_node) else setup.accelerators
-    return {"device": setup.device, "spare": spare, "gpu_memory": setup.gpu_memory}
-
-
-def _check_measuring(wanted: int | None, setup: Setup) -> None:
-    if wanted and setup.knows_devices and wanted > (spare := _devices(setup)["spare"]):
-        raise InvalidInputError(
-            f"Invalid argument: evaluation_accelerators is {wanted}, and may be at most {spare}: the site's "
-            "accelerators_per_node, or 0 on a CPU and where the step's resources hold devices."
-        )
-
-
-def _with_mix(given: Object) -> Object:
-    """A mix comes as pairs, or in place of the dataset where a template or another task gave it."""
-    if isinstance(given.get("dataset"), Mapping):
-        return given | {"dataset": None, "mix": given["dataset"]}
-    if not (given.get("dataset") or given.get("mix")):
-        raise InvalidInputError("Invalid argument: dataset: is missing. Set it.")
-    if not isinstance(pairs := given.get("mix"), list):
-        return given
-    if len(mix := {address_of(address): weight for address, weight in pairs}) < len(pairs):
-        raise InvalidInputError(
-            "Invalid argument: dataset: two of its addresses are the same. Name each once."
-        )
-    return given | {"mix": mix}

@@ -18,9 +18,10 @@ from airflow_trainer_provider._steps.own_code.code import FetchCode
 from airflow_trainer_provider._steps.own_code.requirements import InstallRequirements, requirement_lines
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines._checking import Checked, as_written
+from airflow_trainer_provider.pipelines._request import Work
 from airflow_trainer_provider.pipelines._results import Ancestry
 from airflow_trainer_provider.pipelines._script import Script
-from airflow_trainer_provider.pipelines._step import DECIDED, StepOperator, Work
+from airflow_trainer_provider.pipelines._step import DECIDED, StepOperator
 
 
 @dataclass(frozen=True)

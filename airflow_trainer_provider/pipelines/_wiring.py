@@ -15,9 +15,9 @@ from airflow_trainer_provider._steps.step import Checkpoint, Dataset, Export, Me
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines._checking import as_written
 from airflow_trainer_provider.pipelines._outlook import Outlook
+from airflow_trainer_provider.pipelines._request import Work
 from airflow_trainer_provider.pipelines._results import Ancestry, ancestry_of
 from airflow_trainer_provider.pipelines._script import Script
-from airflow_trainer_provider.pipelines._step import Work
 from airflow_trainer_provider.pipelines._tasks import Task, find_engine, literally
 from airflow_trainer_provider.pipelines._training import stage_of, with_chat_template_quoted
 

@@ -19,7 +19,8 @@ ONLY_TRAINING = """
 from airflow.sdk import DAG
 from airflow_trainer_provider._steps.engines.megatron import ENGINE
 from airflow_trainer_provider.pipelines import Pipeline, Site
-from airflow_trainer_provider.pipelines._step import StepOperator, Work
+from airflow_trainer_provider.pipelines._request import Work
+from airflow_trainer_provider.pipelines._step import StepOperator
 
 with DAG("only_training"):
     site = Site(hardware="cpu", queue_name="queue", resources={{"cpu": 1}})

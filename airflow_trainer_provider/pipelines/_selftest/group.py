@@ -13,8 +13,9 @@ from airflow_trainer_provider._steps.selftest.nodes import CheckNetwork, CheckVo
 from airflow_trainer_provider._steps.step import Checkpoint
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines._pipeline import Pipeline
+from airflow_trainer_provider.pipelines._request import Work
 from airflow_trainer_provider.pipelines._selftest.report import ReportOperator
-from airflow_trainer_provider.pipelines._step import StepOperator, Work
+from airflow_trainer_provider.pipelines._step import StepOperator
 from airflow_trainer_provider.pipelines._tasks import find_engine
 
 # Every step trains on all the rows, so its loss is what transformers measures for the weights before it.

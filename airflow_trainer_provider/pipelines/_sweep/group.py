@@ -22,8 +22,8 @@ from airflow_trainer_provider._sweeps.search import MAX_ROUNDS, MAX_TRIALS
 from airflow_trainer_provider.exceptions import InvalidInputError
 from airflow_trainer_provider.pipelines._finetune import begin, evaluates, measure, refuse_without_scores
 from airflow_trainer_provider.pipelines._pipeline import PYTHON_IMAGE, Pipeline
+from airflow_trainer_provider.pipelines._request import Work
 from airflow_trainer_provider.pipelines._script import Script
-from airflow_trainer_provider.pipelines._step import Work
 from airflow_trainer_provider.pipelines._sweep.leaderboard_task import LeaderboardOperator
 from airflow_trainer_provider.pipelines._sweep.plan_task import FirstPlanOperator, NextPlanOperator
 from airflow_trainer_provider.pipelines._sweep.trial_task import LABEL_TEMPLATE, JobTrial, StepTrial

@@ -18,7 +18,8 @@ from airflow_trainer_provider._sweeps.history import LEADERBOARD_XCOM, RoundIds
 from airflow_trainer_provider._sweeps.ranking import as_lines, leaderboard
 from airflow_trainer_provider._sweeps.space import label
 from airflow_trainer_provider.pipelines._checking import See
-from airflow_trainer_provider.pipelines._step import Request, StepOperator
+from airflow_trainer_provider.pipelines._request import Request
+from airflow_trainer_provider.pipelines._step import StepOperator
 from airflow_trainer_provider.pipelines._sweep.history import History, read_history
 
 if TYPE_CHECKING:
