@@ -1,7 +1,7 @@
 """Fine-tunes a Qwen or Llama model on Ascend NPUs with MindSpeed-LLM, and exports it for Hugging Face.
 
 It needs Ascend NPUs and your image: set `image` to your build of MindSpeed-LLM 26.1.
-This pipeline has not yet run on an NPU.
+The manual's support page says what has and has not run on an NPU.
 """
 
 from airflow.sdk import DAG, Asset

@@ -152,6 +152,12 @@ def test_a_dag_of_ones_own_is_listed_and_its_job_is_stopped_with_the_ui(tmp_path
         browser.open("/dags/hello/runs/run/tasks/train/plugin/training")
         expect(browser.tab.locator(".notice.error")).to_contain_text("was stopped with the UI")
 
+        shutil.copy(shipped_dags() / "mindspeed_finetune.py", own)
+        wait_until(lambda: "mindspeed_finetune" in listed(), "the copy", 120)
+        run = browser.submit(browser.open_form("mindspeed_finetune"))
+        browser.open(f"/dags/mindspeed_finetune/runs/{run}/plugin/training-run")
+        expect(browser.tab.locator(".notice.error")).to_contain_text("Needs Ascend NPUs and your image")
+
 
 @pytest.mark.soak
 @pytest.mark.timeout(3000)
@@ -169,3 +175,24 @@ def test_a_shipped_dags_untouched_form_gives_a_better_model(tmp_path, dag_id, gr
         measured = ui.client.get(result, params={"deserialize": True, "stringify": False}).json()["value"]
     base, tuned = (measured["outputs"][model]["validation_loss"] for model in ("base", "tuned"))
     assert tuned < base / 2
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3000)
+def test_the_sweeps_form_runs_with_tpe(tmp_path):
+    with serving(tmp_path, "hyperparameter_sweep") as ui, browsing(ui.address) as browser:
+        browser.log_in(*ui.login)
+        form = browser.open_form("hyperparameter_sweep")
+        form.get_by_role("button", name="Search", exact=True).click()
+        form.locator("#element_search").click()
+        browser.page.get_by_role("option", name="tpe").click()
+        form.locator("[name=element_trials]").fill("2")
+        run = f"dags/hyperparameter_sweep/runs/{browser.submit(form)}"
+        browser.page.goto("about:blank")  # Airflow's own page would go on polling.
+        state = f"/api/v2/{run.replace('/runs/', '/dagRuns/')}"
+        wait_until(lambda: ui.client.get(state).json()["end_date"], "the run to end", 2700)
+
+        ended = ui.client.get(state).json()
+        assert (ended["conf"]["search"], ended["state"]) == ("tpe", "success")
+        browser.open(f"/{run}/plugin/training-run")
+        expect(browser.tab.locator(".leaderboard tbody .pill")).to_have_text(["Succeeded"] * 2)
