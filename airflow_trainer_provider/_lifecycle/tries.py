@@ -48,6 +48,7 @@ def usage_of(view: Object) -> Object:
     """The accelerator-seconds of a try's jobs from `began` until `at`, and the `accelerators` that still ran then."""
     status = view["status"]
     accelerators, at = status.get("accelerators", 0), status.get("since", 0.0)
+    has_run = status["run_seconds"] or status.get("clock") == "run"
     return {
         "attempt": view["attempt"],
         "queue": status.get("queue"),
@@ -58,6 +59,7 @@ def usage_of(view: Object) -> Object:
         "at": at,
         "accelerators": accelerators if status.get("clock") == "run" else 0,
         "uids": [status.get("first_uid"), status.get("uid")],
+        **({"unrecorded": True} if has_run and "accelerator_seconds" not in status else {}),
     }
 
 

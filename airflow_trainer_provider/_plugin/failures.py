@@ -3,9 +3,8 @@
 from typing import Any
 
 from airflow_trainer_provider._objects import Object, dig
-from airflow_trainer_provider._plugin.steps import named
+from airflow_trainer_provider._plugin.steps import is_trial, named
 from airflow_trainer_provider._plugin.views import Run
-from airflow_trainer_provider._sweeps.history import RESULT_XCOM as TRIAL_XCOM
 
 _TASKS_READ = 20
 _CAUSES_SHOWN = 4
@@ -13,10 +12,11 @@ _CAUSES_SHOWN = 4
 
 def failures(run: Run, tasks: list[Any]) -> Object:
     """`tasks` come latest first, and causes earliest first. A sweep goes on without a trial, and tells of it itself."""
-    failed = {(task.task_id, task.map_index): task for task in reversed(tasks) if task.state == "failed"}
-    task_ids = sorted({task_id for task_id, _ in failed})
-    for trial in run.xcoms(TRIAL_XCOM, lambda xcom: xcom.task_id.in_(task_ids)):
-        failed.pop((trial.task_id, trial.map_index), None)
+    failed = {
+        (task.task_id, task.map_index): task
+        for task in reversed(tasks)
+        if task.state == "failed" and not is_trial(task)
+    }
     first = list(failed)[:_TASKS_READ]
     jobs = {(job["task_id"], job["map_index"]): job for job in run.jobs(first)}
     causes: dict[str, Object] = {}

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from itertools import groupby
 from typing import Annotated, Any
 
 from airflow.jobs.job import Job as AirflowJob
@@ -74,6 +75,7 @@ class Usage:
     used: _Amount
     lost: _Amount
     accelerators: _Count
+    unrecorded: bool = False  # An earlier release ran it, so both amounts may be too low.
 
 
 def owners_by_dag(session: Session) -> dict[str, str | None]:
@@ -113,35 +115,41 @@ def usage(
 ) -> Iterator[tuple[str, Usage, float | None]]:
     """Each try that may have run after `since`, with its DAG and the time at which Airflow ended it."""
     start = datetime.fromtimestamp(since, UTC)
-    entries: dict[tuple[Any, ...], list[Object]] = defaultdict(list)
     ends = _ends_of_earlier_tries(session, dag_ids, run_id, start)
 
     def recent(xcom: Any, query: Any) -> Any:
         ti = TaskInstance
         is_recent = or_(xcom.timestamp >= start, ti.end_date >= start, ti.state.in_(_WAITS_FOR_ITS_JOB))
-        return session.execute(
-            query.add_columns(ti.end_date).where(is_recent).execution_options(**_EVERY_TRY)
-        )
+        query = query.add_columns(ti.end_date).where(is_recent).execution_options(**_EVERY_TRY)
+        # A few at a time. Thousands held at once would have Python's collector walk all of Airflow's heap.
+        return session.execute(query).yield_per(100)
 
-    summary, query = _xcoms(USAGE_XCOM, dag_ids, run_id)
-    for *task, attempt, stored, end in recent(summary, query.add_columns(summary.value)):
-        ends[str(attempt)] = end
-        entries[tuple(task)] += tries_in(stored)
-
-    # Unpacking a view costs the database far more, so that is only for tasks with no summary as new as it.
-    view, query = _xcoms(VIEW_XCOM, dag_ids, run_id)
-    summed_up = and_(_belongs(summary), summary.key == USAGE_XCOM, summary.timestamp >= view.timestamp)
-    query = query.add_columns(*_without_curves(view)).where(~select(summary.key).where(summed_up).exists())
-    for *task, attempt, shown_attempt, status, end in recent(view, query):
-        ends[str(attempt)] = end
-        with _unless_unreadable():
-            entries[tuple(task)].append(usage_of({"attempt": shown_attempt, "status": status}))
-
-    for (dag_id, *_), of_task in entries.items():
+    def checked(dag_id: str, of_task: list[Object]) -> Iterator[tuple[str, Usage, float | None]]:
         with _unless_unreadable():
             for each in [load(Usage, entry) for entry in counted(of_task)]:
                 end = ends.get(each.attempt)
                 yield dag_id, each, end.timestamp() if end else None
+
+    # Unpacking a view costs the database far more, so that is only for tasks with no summary as new as it.
+    summary, summaries = _xcoms(USAGE_XCOM, dag_ids, run_id)
+    view, views = _xcoms(VIEW_XCOM, dag_ids, run_id)
+    summed_up = and_(_belongs(summary), summary.key == USAGE_XCOM, summary.timestamp >= view.timestamp)
+    views = views.add_columns(*_without_curves(view)).where(~select(summary.key).where(summed_up).exists())
+    shown: dict[tuple[Any, ...], list[Object]] = defaultdict(list)
+    for *task, attempt, shown_attempt, status, end in recent(view, views):
+        ends[str(attempt)] = end
+        with _unless_unreadable():
+            shown[tuple(task)].append(usage_of({"attempt": shown_attempt, "status": status}))
+
+    rows = recent(summary, summaries.add_columns(summary.value).order_by(*_COORDINATES))
+    for task, of_task in groupby(rows, key=lambda row: row[: len(_COORDINATES)]):
+        entries = []
+        for *_, attempt, stored, end in of_task:
+            ends[str(attempt)] = end
+            entries += tries_in(stored)
+        yield from checked(task[0], entries + shown.pop(task, []))
+    for (dag_id, *_), entries in shown.items():
+        yield from checked(dag_id, entries)
 
 
 def _xcoms(key: str, dag_ids: Collection[str], run_id: str | None) -> tuple[Any, Any]:

@@ -50,7 +50,9 @@ def fleet_view(session: Session, may_read: Callable[[str], bool], now: float) ->
         accounts[_Account(job["queue"], job["dag_id"], job["owner"])].add(sums)
 
     known_until = {job.attempt: job.known_until for job in live}
+    unrecorded = 0
     for dag_id, usage, ended in fleet_records.usage(session, list(owners), since):
+        unrecorded += usage.unrecorded
         account = accounts[_Account(usage.queue, dag_id, owners[dag_id])]
         stretches = [(usage.began, usage.at, usage.used, usage.lost)]
         if usage.accelerators and (end := known_until.get(usage.attempt, ended)) and end > usage.at:
@@ -71,6 +73,7 @@ def fleet_view(session: Session, may_read: Callable[[str], bool], now: float) ->
         "holding": _listed([job for job in jobs if _holds(job)], "accelerators", "run_seconds"),
         "waiting": _listed([job for job in jobs if not _holds(job)], "queued_seconds"),
         "unwatched": {"count": len(unwatched), "since": max(unwatched, default=None)},
+        "unrecorded": unrecorded,
         "days": [{"used": day.used, "lost": day.lost} for day in days],
         "groups": {by: _grouped(accounts, by) for by in _Account._fields},
     }

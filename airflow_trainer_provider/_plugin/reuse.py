@@ -11,29 +11,36 @@ from airflow.models.xcom import XComModel
 
 from airflow_trainer_provider._objects import Object, dig
 from airflow_trainer_provider._plugin.earlier_tries import earlier_tries
-from airflow_trainer_provider._plugin.steps import RESULT_XCOM, DoneStep, done_steps, outputs_in
+from airflow_trainer_provider._plugin.steps import (
+    RESULT_XCOM,
+    DoneStep,
+    done_steps,
+    may_reuse,
+    outputs_in,
+)
 from airflow_trainer_provider._plugin.views import Key, Run, among, value_of
 
-_RUNS_SEARCHED = 1000
+_RESULTS_SEARCHED = 1000
 
 
 def reused(run: Run, key: Key) -> Object | None:
     """None unless the task is a pipeline's step that found its output already made."""
-    step = next((each for each in done_steps(run, run.tasks(partial(among, [key]))) if each.is_reused), None)
+    tasks = [task for task in run.tasks(partial(among, [key])) if may_reuse(task)]
+    step = next((each for each in done_steps(run, tasks) if each.is_reused), None)
     return reuse_of(run, step) if step else None
 
 
 def reuse_of(run: Run, step: DoneStep) -> Object:
     text, training, run_id = _what_was_reused(step), None, None
     if step.kind == "checkpoints":
-        origin, key = _origin(run, step)
-        training = _training(origin, key, step.outputs)
+        origin, key = origins(run, step.key[0]).get(str(step.path), (run.run_id, step.key))
+        training = _training(Run(run.session, run.dag_id, origin), key, step.outputs)
         if not training:
             text += " No earlier run of this DAG has its curve."
-        elif origin.run_id == run.run_id:
+        elif origin == run.run_id:
             text += " An earlier try trained it, and this is its curve."
         else:
-            text, run_id = f"{text} The run {origin.run_id} trained it, and this is its curve.", origin.run_id
+            text, run_id = f"{text} The run {origin} trained it, and this is its curve.", origin
     return {"text": text, "training": training, "run_id": run_id}
 
 
@@ -44,22 +51,23 @@ def _what_was_reused(step: DoneStep) -> str:
     return f"This step reused {what}, as its inputs had not changed."
 
 
-def _origin(run: Run, step: DoneStep) -> tuple[Run, Key]:
-    """The latest task that made this checkpoint. Failing that, the first to reuse it, whose earlier try may have."""
+def origins(run: Run, task_id: str) -> dict[str, tuple[str, Key]]:
+    """For each checkpoint's path, the run and the task that made it last.
+
+    Failing that, the first to reuse it, whose earlier try may have made it.
+    """
     query = XComModel.get_many(
-        dag_ids=run.dag_id, run_id=run.run_id, task_ids=step.key[0], key=RESULT_XCOM, include_prior_dates=True
+        dag_ids=run.dag_id, run_id=run.run_id, task_ids=task_id, key=RESULT_XCOM, include_prior_dates=True
     )
     xcom: Any = query.column_descriptions[0]["entity"]
     query = query.with_only_columns(xcom.run_id, xcom.map_index, xcom.value).order_by(None)
-    run_id, map_index = run.run_id, step.key[1]
-    for row in run.session.execute(query.order_by(xcom.timestamp.desc()).limit(_RUNS_SEARCHED)).all():
+    rows = run.session.execute(query.order_by(xcom.timestamp.desc()).limit(_RESULTS_SEARCHED)).all()
+    found: dict[str, tuple[str, Key]] = {}
+    for row in reversed(rows):
         outputs = outputs_in(value_of(row))
-        # The id tells a checkpoint from one that was trained again under the same path.
-        if all(outputs.get(name) == step.outputs.get(name) for name in ("path", "id")):
-            run_id, map_index = row.run_id, row.map_index
-            if not outputs.get("cached"):
-                break
-    return Run(run.session, run.dag_id, run_id), (step.key[0], map_index)
+        if (path := str(outputs.get("path"))) not in found or not outputs.get("cached"):
+            found[path] = row.run_id, (task_id, row.map_index)
+    return found
 
 
 def _training(run: Run, key: Key, checkpoint: Object) -> Object | None:
@@ -73,7 +81,7 @@ def _training(run: Run, key: Key, checkpoint: Object) -> Object | None:
 
 
 def _ended_as(training: Object | None, checkpoint: Object) -> bool:
-    """An earlier try may have trained something else. Only an engine's checkpoint, which has an id, can tell."""
-    if not {"id", "loss"} <= checkpoint.keys():
+    """An earlier try may have trained something else. An engine's checkpoint can tell, as it has the last loss."""
+    if "resumed_from" not in checkpoint or not isinstance(loss := checkpoint.get("loss"), float):
         return True
-    return math.isclose(dig(training, "metrics", "loss", default=math.nan), checkpoint["loss"], abs_tol=1e-4)
+    return math.isclose(dig(training, "metrics", "loss", default=math.nan), loss, abs_tol=1e-4)

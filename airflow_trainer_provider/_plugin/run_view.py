@@ -105,10 +105,11 @@ def _cost(run: Run, now: float) -> Object:
     """In accelerator-seconds, over every try, as the fleet page counts them."""
     live = fleet_records.live_jobs(run.session, [run.dag_id], now, run.run_id)
     known_until = {job.attempt: job.known_until for job in live}
-    cost = {"used": 0.0, "lost": 0.0, "tries": 0}
+    cost = {"used": 0.0, "lost": 0.0, "tries": 0, "unrecorded": 0}
     for _, usage, ended in fleet_records.usage(run.session, [run.dag_id], 0, run.run_id):
         end = known_until.get(usage.attempt, ended) or usage.at
         cost["used"] += usage.used + usage.accelerators * max(0.0, end - usage.at)
         cost["lost"] += min(usage.lost, usage.used)
         cost["tries"] += 1
+        cost["unrecorded"] += usage.unrecorded
     return cost

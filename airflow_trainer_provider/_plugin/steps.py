@@ -13,7 +13,10 @@ from airflow_trainer_provider._stored import load
 
 RESULT_XCOM = "return_value"
 
-_OPERATORS = ("StepOperator", "_OptionalStep")  # The second is the first release's.
+# Airflow stores operators by name. The second of each pair is the first release's.
+_STEPS = ("StepOperator", "_OptionalStep")
+_JOB_TRIALS = ("JobTrial", "TrialOperator")
+_STEP_TRIALS = ("StepTrial", "EngineTrialOperator")
 _TELLING_FIELDS = {"tuned": "evaluations", "destination": "publications", "url": "tracking"}
 
 
@@ -56,7 +59,15 @@ class DoneStep:
 
 
 def is_step(task: Any) -> bool:
-    return task.operator in _OPERATORS
+    return task.operator in _STEPS
+
+
+def is_trial(task: Any) -> bool:
+    return task.operator in _JOB_TRIALS + _STEP_TRIALS
+
+
+def may_reuse(task: Any) -> bool:
+    return task.operator in _STEPS + _STEP_TRIALS
 
 
 def named(task: Any) -> Object:
@@ -65,16 +76,12 @@ def named(task: Any) -> Object:
 
 def done_steps(run: Run, tasks: list[Any]) -> list[DoneStep]:
     """Of those among the `tasks` that have succeeded. A lookup's result is repeated by the step that follows it."""
-    done = {
-        (task.task_id, task.map_index): task
-        for task in tasks
-        if is_step(task) and task.state == "success" and not task.task_id.endswith("_lookup")
-    }
+    done = {(task.task_id, task.map_index): task for task in tasks if task.state == "success"}
     results, notes = (stored(run, key, list(done)) for key in (RESULT_XCOM, STEP_XCOM))
     return [
         DoneStep(named(task), outputs, _note(notes.get(key)))
         for key, task in done.items()
-        if (outputs := outputs_in(results.get(key)))
+        if (outputs := outputs_in(results.get(key))) and (key in notes or not key[0].endswith("_lookup"))
     ]
 
 

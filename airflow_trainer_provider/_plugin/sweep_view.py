@@ -7,9 +7,10 @@ from typing import Any
 
 from airflow_trainer_provider._airflow.tasks import ENDED
 from airflow_trainer_provider._objects import Object, dig
+from airflow_trainer_provider._plugin.steps import RESULT_XCOM, outputs_in
 from airflow_trainer_provider._plugin.sweep_curves import Piece, curves_of
 from airflow_trainer_provider._plugin.views import Key, Run, value_of
-from airflow_trainer_provider._sweeps.history import LEADERBOARD_XCOM, RESULT_XCOM, SEARCH_XCOM, round_ids
+from airflow_trainer_provider._sweeps.history import LEADERBOARD_XCOM, SEARCH_XCOM, TRIAL_XCOM, round_ids
 from airflow_trainer_provider._sweeps.ranking import careers
 from airflow_trainer_provider._sweeps.search import Search
 from airflow_trainer_provider._sweeps.standing import Standing
@@ -43,7 +44,7 @@ def _live(run: Run, prefix: str, settings: Object, written: Object | None) -> Ob
     plans, trials = zip(*round_ids(prefix, search.rounds), strict=True)
     # The states come first, as a task notes its result before it ends.
     states = _states(run, *plans, *trials, f"{prefix}leaderboard")
-    planned = run.xcoms("return_value", lambda xcom: xcom.task_id.in_(plans))
+    planned = run.xcoms(RESULT_XCOM, lambda xcom: xcom.task_id.in_(plans))
     standing = Standing(
         prefix,
         search,
@@ -63,6 +64,7 @@ def _live(run: Run, prefix: str, settings: Object, written: Object | None) -> Ob
         "is_over": standing.is_over,
         "outdated_task": standing.outdated_task,
         "doing": dict(_doing(run, unfinished, states)),
+        "reused": [number for number, career in results.items() if _reused(career[-1])],
         "curves": curves_of(run, {each["trial"]: _pieces(standing, results[each["trial"]]) for each in best}),
     }
 
@@ -84,10 +86,15 @@ def _as_written(run: Run, prefix: str, board: Object) -> Object | None:
 def _pieces(standing: Standing, career: list[Result]) -> list[Piece]:
     """After a clear, a task may still hold the job of the trial that had its map index before."""
     return [
-        Piece((each.task_id, each.ran_at), each.attempt, each.score is not None)
+        Piece((each.task_id, each.ran_at), each.attempt, each.score is not None, _reused(each))
         for each in career
         if (noted := standing.noted.get(each.key)) and noted.trial == each.trial
     ]
+
+
+def _reused(result: Result) -> str | None:
+    outputs = outputs_in(result.job)
+    return outputs.get("path") if outputs.get("cached") is True else None
 
 
 def _doing(run: Run, unfinished: list[Result], states: dict[Key, str | None]) -> Iterator[tuple[int, Object]]:
@@ -113,7 +120,7 @@ def _states(run: Run, *task_ids: str) -> dict[Key, str | None]:
 
 
 def _noted(run: Run, task_ids: tuple[str, ...]) -> Iterator[tuple[Key, Result]]:
-    for row in run.xcoms(RESULT_XCOM, lambda xcom: xcom.task_id.in_(task_ids)):
+    for row in run.xcoms(TRIAL_XCOM, lambda xcom: xcom.task_id.in_(task_ids)):
         with suppress(*_NOT_OURS):
             read = _result if isinstance(row.value, str) else _result.__wrapped__
             yield (row.task_id, row.map_index), read(row)

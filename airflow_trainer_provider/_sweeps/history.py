@@ -6,7 +6,7 @@ from typing import NamedTuple
 from airflow_trainer_provider._sweeps.trials import Result
 
 SEARCH_XCOM = "search"
-RESULT_XCOM = "trial"
+TRIAL_XCOM = "trial"
 LEADERBOARD_XCOM = "leaderboard"
 
 

@@ -9,7 +9,7 @@ EMPTY_RUN = {
     "now": 9,
     "state": "running",
     "failures": {"causes": [], "others": 0},
-    "cost": {"used": 0, "lost": 0, "tries": 0, "steps": 0, "reused": 0},
+    "cost": {"used": 0, "lost": 0, "tries": 0, "unrecorded": 0, "steps": 0, "reused": 0},
     "job_count": 0,
     **{name: [] for name in ("approvals", "models", "comparisons", "datasets", "tracked", "warnings")},
     **{name: [] for name in ("outputs", "sweeps", "jobs")},

@@ -200,11 +200,13 @@ def test_a_script_from_git_trains_on_two_nodes_through_a_preemption_and_only_a_b
     expect(page.locator(".scores footer")).to_have_text("Baseline pvc://shouter")
 
 
-def test_steps_take_a_dags_arguments_and_those_of_an_expanded_group(team):
+def test_steps_take_a_dags_arguments_and_those_of_an_expanded_group(team, browser):
     for cached in (False, True):
         succeeds(run := team.airflow.trigger("expanded"))
         made = [run.result("each.train", map_index=index)["outputs"] for index in (0, 1)]
         assert [(each["beta"], each["cached"]) for each in made] == [(1, cached), (2, cached)]
+    # Its dataset's task is named like a training's lookup, which the page leaves out.
+    expect(run_page(browser, run).locator(".data")).to_contain_text("reused")
 
 
 def test_a_folder_and_its_requirements_reach_every_node(team):

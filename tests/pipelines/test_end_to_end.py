@@ -255,7 +255,13 @@ def assert_the_page_tells_of_the_reuse(browser, run, first_run):
     # As earlier releases left a run.
     ours = ["training_step", "training_usage"]
     assert run.airflow.sql("delete from xcom where run_id = %s and key = any(%s) returning 1", run.id, ours)
+    run.airflow.sql(
+        "update xcom set value = value #- '{status,accelerator_seconds}' where run_id = %s and key = 'training' "
+        "returning 1",
+        run.id,
+    )
     page = run_page(browser, run)
+    expect(page.locator(".cost")).to_contain_text("Accelerator-hoursNot known")
     model = facts(page.locator(".model"))
     assert model["Location"] == [f"pvc://{outputs(run, 'export')['path']}"]
     assert model["Published to"][0] == outputs(run, "publish")["destination"]

@@ -2,8 +2,12 @@
 
 from unittest.mock import Mock
 
+import pytest
+
 from airflow_trainer_provider._airflow.step_note import STEP_XCOM, StepNote
 from airflow_trainer_provider._local.api import LocalApi
+from airflow_trainer_provider._objects import dig
+from airflow_trainer_provider._plugin import reuse
 from airflow_trainer_provider._plugin.results import results
 from airflow_trainer_provider._plugin.steps import DoneStep
 from airflow_trainer_provider._steps.workspace import HOME
@@ -68,3 +72,23 @@ def test_evaluations_share_a_table_only_if_they_measured_the_model_alike():
     apart = [["baseline", "tuned"], ["base", "tuned"]]
     assert roles() == [["base", "baseline", "tuned"]]
     assert roles(prompt="Wind?") == roles(tuned=EVALUATION["tuned"] | {"train_loss": 1}) == apart
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "drawn"),
+    [
+        ({"resumed_from": 8, "loss": 0.5}, 0.5),
+        ({"resumed_from": 8, "loss": 0.7}, None),
+        ({"loss": None}, 2.0),
+    ],
+)
+def test_a_reused_checkpoint_gets_the_curve_of_the_try_that_ended_with_its_loss(
+    monkeypatch, checkpoint, drawn
+):
+    tries = [
+        {"view": {"training": {"metrics": {"loss": loss}, "curves": {"loss": [[8, loss]]}}}}
+        for loss in (0.5, 2.0)
+    ]
+    monkeypatch.setattr(reuse, "earlier_tries", lambda *_: tries)
+    training = reuse._training(Mock(jobs=lambda _: []), ("train", -1), checkpoint)
+    assert dig(training, "metrics", "loss") == drawn

@@ -196,12 +196,15 @@ def test_a_deferred_job_is_known_until_its_triggerers_last_heartbeat(database, s
     )
 
 
-def test_the_first_releases_tasks_count_by_their_run_time(database):
-    shown = view(attempt := database.attempt(), "succeeded", NOW - HOUR, accelerators=4, run_seconds=HOUR)
+@pytest.mark.parametrize(("stored", "hours"), [({}, 0), ({"accelerators": 4}, 4)])
+def test_hours_that_an_earlier_release_did_not_record_are_owned_up_to(database, stored, hours):
+    shown = view(attempt := database.attempt(), "succeeded", NOW - HOUR, run_seconds=HOUR, **stored)
     database.task(attempt, "success", NOW - HOUR, {"training": shown}, ended=NOW - HOUR)
     database.live("queued", NOW - HOUR)
+    database.past(NOW - 2 * HOUR, NOW - HOUR, used=0, run_seconds=HOUR)
     fleet = database.fleet()
-    assert (fleet["waiting"]["count"], fleet["total"]) == (1, NOTHING | {"used": 4 * HOUR})
+    assert (fleet["waiting"]["count"], fleet["unrecorded"]) == (1, 1)
+    assert fleet["total"] == NOTHING | {"used": hours * HOUR}
 
 
 def test_what_other_tasks_keep_under_our_keys_is_left_out(database):

@@ -99,6 +99,8 @@ def test_numbers_from_a_log_that_was_cut_short_are_not_shown_as_final(show):
     page = show({29: 1.5}, phase="succeeded", is_cut_short=True)
     expect(page.locator("main > .notice.warning")).to_contain_text("may not be the final ones")
     expect(page.locator(".tiles")).to_contain_text("last read at step 29 of 100Last loss read1.5")
+    row = show({29: 1.5}, phase="succeeded", is_cut_short=True, query="").locator(".jobs tbody")
+    expect(row).to_contain_text("1.5 the last read")
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ function hours(seconds) {
   return value.toLocaleString("en", { maximumFractionDigits: value < 1 ? 2 : value < 100 ? 1 : 0 });
 }
 
-export function fleetSections({ now, since, total, holding, waiting, unwatched, days, groups }) {
-  if (!total.used && !holding.count && !waiting.count) {
+export function fleetSections({ now, since, total, holding, waiting, unwatched, unrecorded, days, groups }) {
+  if (!total.used && !holding.count && !waiting.count && !unrecorded) {
     const text = `No DAG that you may read has a job now, or has used an accelerator in the last ${days.length} days.`;
     return [[heading, now], [empty, "Nothing to show yet", text]];
   }
@@ -25,6 +25,7 @@ export function fleetSections({ now, since, total, holding, waiting, unwatched, 
     [tiles, total, holding.count, waiting.count, days.length],
     [holdingCard, holding],
     [waitingCard, waiting],
+    [unrecordedNotice, unrecorded],
     [daysCard, days, since],
     [groupCards, groups],
   ];
@@ -39,6 +40,10 @@ function warning({ count, since }) {
   return count > 0 && html("p", { class: "notice warning unwatched" },
     html("b", {}, `Nobody has watched ${plural(count, "job")} since ${time(since)}, so this page may be out of date. `),
     "Check that a triggerer and the workers are running.");
+}
+
+function unrecordedNotice(count) {
+  return count > 0 && html("p", { class: "notice unrecorded" }, `The hours are too low: an earlier release did not record those of ${plural(count, "job")}.`);
 }
 
 function tiles({ held, asked, used, lost }, holding, waiting, days) {

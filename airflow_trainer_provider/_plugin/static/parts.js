@@ -47,6 +47,10 @@ export function duration(seconds) {
 
 export const pill = (tone, text = capital(tone)) => html("span", { class: "pill", "data-tone": tone }, text);
 
+export const aside = (...children) => html("span", { class: "aside" }, children);
+
+export const COLORS = 8;  // As many as the style sheet has for lines.
+
 export const swatch = (color) => html("i", { class: "swatch", style: { "--tone": color } });
 
 // In floating point, 0.29 * 100 is just under 29.
@@ -117,6 +121,8 @@ export function link(task, text, tab = "/plugin/training") {
 }
 
 export const taskName = (task) => (task.map_index < 0 ? task.task_id : `${task.task_id} [${task.label ?? task.map_index}]`);
+
+export const inWords = (state) => (state ?? "cleared").replaceAll("_", " ");
 
 export const hasEnded = (job) => ["succeeded", "failed"].includes(job.view.status.phase);
 

@@ -1,13 +1,12 @@
 // What a run has made, and what that cost.
 
-import { card, duration, html, link, number, pill, plural, table, taskName, tile } from "./parts.js";
+import { aside, card, duration, html, link, number, pill, plural, table, taskName, tile } from "./parts.js";
 
 const ROLES = { base: "Base model", baseline: "Baseline", either: "Base or baseline", tuned: "Tuned model" };
 const DECISIONS = { waiting: ["queued", "Waits for approval"], approved: ["succeeded", "Approved"], rejected: ["failed", "Rejected"] };
 const ROWS = { rows: "read", train_rows: "for training", validation_rows: "held out", bad_rows: "bad", duplicate_rows: "repeated" };
 
 const isOpen = ({ decision }) => decision === "waiting";
-const aside = (...children) => html("span", { class: "aside" }, children);
 const selectable = (text) => html("code", { class: "selectable" }, text);
 const facts = (rows) => html("dl", { class: "facts" }, rows.filter(Boolean).map(([name, ...value]) => [html("dt", {}, name), html("dd", {}, value)]));
 
@@ -112,11 +111,15 @@ function warningsNotice(warnings) {
     warnings.map(({ task, text }) => html("p", {}, link(task, taskName(task)), `: ${text}`)));
 }
 
-function costTiles({ used, lost, tries, reused, steps }) {
+function costTiles({ used, lost, tries, unrecorded, reused, steps }) {
   if (!tries && !steps) return null;
   const hours = (seconds) => number(Number((seconds / 3600).toPrecision(3)));
-  return html("dl", { class: "tiles cost" },
-    tile("Accelerator-hours", hours(used), used ? `${duration(used)} of one accelerator, over all tries` : "no job held an accelerator"),
-    used > 0 && tile("Of those, lost", hours(lost), lost ? "work that had to be done again" : "no work was lost"),
+  const spent = unrecorded
+    ? tile("Accelerator-hours", used ? `${hours(used)} or more` : "Not known", `an earlier release did not record those of ${plural(unrecorded, "job")}`)
+    : [
+      tile("Accelerator-hours", hours(used), used ? `${duration(used)} of one accelerator, over all tries` : "no job held an accelerator"),
+      used > 0 && tile("Of those, lost", hours(lost), lost ? "work that had to be done again" : "no work was lost"),
+    ];
+  return html("dl", { class: "tiles cost" }, spent,
     reused > 0 && tile("Steps reused", `${reused} of ${steps}`, "as their inputs had not changed"));
 }

@@ -2,12 +2,15 @@
 
 import { chart, legend } from "./chart.js";
 import { failureSections } from "./failures.js";
-import { bar, card, clock, duration, empty, fractionOf, html, link, notFinite, number, pill, plural, statePill, table, taskName } from "./parts.js";
+import { CUT_SHORT } from "./job.js";
+import { COLORS, bar, capital, card, clock, duration, empty, fractionOf, html, inWords, link, notFinite, number, pill, plural, statePill, table, taskName } from "./parts.js";
 import { resultSections } from "./result.js";
 import { sweepSections } from "./sweep.js";
 
-const COLORS = 8;
 const LINES_DRAWN = 24;
+
+// A task that was cleared, or waits for its retry, holds its last try's job until the next begins.
+const viewOf = (job) => (job.earlier_try ? null : job.view);
 
 export function runSections(run) {
   const { sweeps, jobs, job_count: count, now } = run;
@@ -24,7 +27,7 @@ function nothing(isGoingOn) {
 
 function jobCurves(jobs) {
   const all = jobs
-    .map((job) => ({ name: taskName(job) + (job.reused ? " (reused)" : ""), ...(job.reused?.training ?? job.view?.training) }))
+    .map((job) => ({ name: taskName(job) + (job.reused ? " (reused)" : ""), ...(job.reused?.training ?? viewOf(job)?.training) }))
     .filter(({ curves }) => curves?.loss?.length);
   const unit = all[0]?.unit;
   const drawn = all.filter((each) => each.unit === unit).slice(-LINES_DRAWN);
@@ -46,10 +49,12 @@ function reusedCells({ reused: { training, run_id: origin }, ...task }) {
 }
 
 function jobCells(job) {
-  const { status: { reason, restarts }, training } = job.view;
+  if (!viewOf(job)) return [[pill("pending", capital(inWords(job.task_state))), html("span", { class: "why" }, "no job since its last try")], "–", "–"];
+  const { status: { reason, restarts, is_cut_short: isCutShort }, training } = job.view;
   const notes = [restarts > 0 && plural(restarts, "restart"), job.try_number > 1 && `try ${job.try_number}`].filter(Boolean).join(", ");
+  const warning = isCutShort && html("span", { class: "why warned", title: CUT_SHORT }, "the last read, as the log's end was lost");
   const fraction = fractionOf(job);
-  return [[statePill(job), " ", reason, notes && html("span", { class: "why" }, notes)], fraction === null ? "–" : bar(fraction), lossCell(training)];
+  return [[statePill(job), " ", reason, notes && html("span", { class: "why" }, notes)], fraction === null ? "–" : bar(fraction), [lossCell(training), warning]];
 }
 
 function jobsCard(jobs, count, now) {
@@ -58,6 +63,6 @@ function jobsCard(jobs, count, now) {
     table(["Task", "State", "Progress", "Loss", "Queue time", "Run time"], jobs.map((job) => [
       link(job, taskName(job)),
       ...(job.reused ? reusedCells(job) : jobCells(job)),
-      ...["queue", "run"].map((name) => (job.view ? duration(clock(job, name, now)) : "–")),
+      ...["queue", "run"].map((name) => (viewOf(job) ? duration(clock(job, name, now)) : "–")),
     ])));
 }

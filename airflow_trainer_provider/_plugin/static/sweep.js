@@ -1,9 +1,8 @@
 // A sweep, while it runs and afterwards.
 
 import { chart, legend } from "./chart.js";
-import { capital, card, html, link, number, pill, swatch, table, tile } from "./parts.js";
+import { COLORS, aside, capital, card, html, link, number, pill, swatch, table, tile } from "./parts.js";
 
-const COLORS = 8;
 const ROWS_AT_FIRST = 100;
 const SCORE_DIGITS = 6;
 const GROUPS = { succeeded: "Succeeded", going: "In progress", pruned: "Pruned", failed: "Failed" };
@@ -16,7 +15,6 @@ const color = (place) => (place < COLORS ? `var(--line-${place})` : "var(--pendi
 const groupOf = ({ status }) => (["waiting", "unfinished"].includes(status) ? "going" : status);
 const nameOf = (trial) => `Trial ${trial.trial}`;
 const spoken = (metric) => metric.replaceAll("_", " ");
-const aside = (...parts) => html("span", { class: "aside" }, parts.filter(Boolean).join(", "));
 const rungName = (step) => (step ? `Step ${number(step)}` : "The end");
 const isScored = (task) => typeof task?.score === "number";
 
@@ -78,7 +76,7 @@ function statusCell(trial, doing, { is_over: isOver }) {
 }
 
 function boardCard(sweep, doing) {
-  const { trials, metric, rungs, name } = sweep;
+  const { trials, metric, rungs, name, reused = [] } = sweep;
   if (!choices.has(name)) choices.set(name, { group: null, rows: ROWS_AT_FIRST, top: 0, left: 0 });
   const [chosen, write] = [choices.get(name), scoreWriter(trials)];
   const names = [...new Set(trials.flatMap((trial) => Object.keys(trial.values)))].sort();
@@ -90,7 +88,7 @@ function boardCard(sweep, doing) {
     [swatch(color(place)), link(trial.tasks.at(-1), nameOf(trial))],
     ...(rungs.length ? byRung(trial) : [score(trial, true), trial.steps ?? "–"]),
     ...names.map((each) => String(trial.values[each] ?? "–")),
-    html("div", { class: "status" }, statusCell(trial, doing[trial.trial], sweep)),
+    html("div", { class: "status" }, statusCell(trial, doing[trial.trial], sweep), reused.includes(trial.trial) && pill("pending", "Reused")),
   ];
 
   const [filters, body] = [html("div", { class: "filters" }), html("div")];
@@ -150,5 +148,5 @@ function trialCurvesCard({ unit, lines: curves }, count) {
   const partial = curves.filter((curve) => !curve.is_whole).map(nameOf).join(", ");
   return card("loss", lines.length < count ? `Training loss, ${lines.length} of ${number(count)} trials` : "Training loss",
     legend(lines.filter((line) => line.color !== color(COLORS))), chart(lines, unit),
-    partial && html("footer", {}, aside(`A part of the curve is missing for ${partial}: that round's training was reused, or its record is gone.`)));
+    partial && html("footer", {}, aside(`A part of the curve is missing for ${partial}: no run of this DAG has a record of that round's training.`)));
 }

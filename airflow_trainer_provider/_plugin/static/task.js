@@ -1,7 +1,7 @@
 // One task: its present try, and below that the earlier ones.
 
 import { CUT_SHORT, hasCurve, lossCard, timelineCard, timelineOf } from "./job.js";
-import { bar, capital, card, clock, duration, empty, fractionOf, hasEnded, html, isLive, link, number, percent, pill, plural, problem, statePill, table, tile, time } from "./parts.js";
+import { bar, capital, card, clock, duration, empty, fractionOf, hasEnded, html, inWords, isLive, link, number, percent, pill, plural, problem, statePill, table, tile, time } from "./parts.js";
 import { triesCard } from "./tries.js";
 
 const QUIET_SECONDS = 300;
@@ -38,8 +38,6 @@ export function taskSections({ job, tries = [], reused, manifest, is_own_code: i
 }
 
 const trouble = (text, tone) => (text ? problem(text, tone) : null);
-
-const inWords = (state) => (state ?? "cleared").replaceAll("_", " ");
 
 function withoutJob(state, failure, submitted, wasTried) {
   if (failure) return problem(failure);

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from airflow_trainer_provider._airflow.compat import AirflowFailException, AirflowSkipException
 from airflow_trainer_provider._manifests.options import parse_arguments
-from airflow_trainer_provider._sweeps.history import RESULT_XCOM, SEARCH_XCOM, RoundIds, confirmed
+from airflow_trainer_provider._sweeps.history import SEARCH_XCOM, TRIAL_XCOM, RoundIds, confirmed
 from airflow_trainer_provider._sweeps.search import Search
 from airflow_trainer_provider._sweeps.trials import Result, Trial
 
@@ -39,7 +39,7 @@ def read_history(ti: Any, rounds: Sequence[RoundIds]) -> History:
 
 def noted_results(ti: Any, task_id: str) -> dict[int, Result]:
     """What the last try at each map index noted."""
-    pulled = ti.xcom_pull([task_id], key=RESULT_XCOM)
+    pulled = ti.xcom_pull([task_id], key=TRIAL_XCOM)
     return {each["map_index"]: Result.from_dict(each) for each in pulled or () if each}
 
 

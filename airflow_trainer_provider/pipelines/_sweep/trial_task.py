@@ -17,7 +17,7 @@ from airflow_trainer_provider._airflow.failures import NotesFailures
 from airflow_trainer_provider._manifests.structure import content_hash
 from airflow_trainer_provider._objects import Object, dig
 from airflow_trainer_provider._steps.trial import Trial as Scored
-from airflow_trainer_provider._sweeps.history import RESULT_XCOM
+from airflow_trainer_provider._sweeps.history import TRIAL_XCOM
 from airflow_trainer_provider._sweeps.space import label
 from airflow_trainer_provider._sweeps.trials import Result, Trial, read_score
 from airflow_trainer_provider.operators import TrainJobOperator
@@ -129,7 +129,7 @@ class _Scoring(_Operator):
         return Result(self.trial, ti.task_id, ti.map_index, ti.try_number, str(ti.id), self._job_key())
 
     def _note(self, context: "Context", result: Result) -> None:
-        context["ti"].xcom_push(RESULT_XCOM, result.to_dict())
+        context["ti"].xcom_push(TRIAL_XCOM, result.to_dict())
 
 
 class JobTrial(_Scoring, TrainJobOperator):

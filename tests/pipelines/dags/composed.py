@@ -50,7 +50,8 @@ with DAG("mistakes"):
     TrainJobOperator(task_id="train", manifest="kind: TrainJob\nspec: [<img src=x>\n")
 
     @task
-    def gather():
+    def gather(ti):
+        ti.xcom_push("trial", 3)  # A sweep's trials use this key too.
         raise ValueError("There are no rows today.")
 
     gather()
@@ -82,7 +83,7 @@ COPY = Script(
 @dag
 def expanded(model="pvc://tiny"):
     p = Pipeline(pvc="trainer-workspace", site=SITE)
-    base, rows = p.fetch_model(model), p.prepare_dataset("sample")
+    base, rows = p.fetch_model(model), p.prepare_dataset("sample", task_id="faq_lookup")
 
     @task_group
     def each(beta):

@@ -180,6 +180,8 @@ def test_failures_are_recorded_and_clearing_one_trial_trains_no_other_again(worl
             page = run_page(browser, run)
             expect(page.locator(".tiles.sweep")).to_contain_text("Best loss so far2trial 1 at step 2")
             assert "Succeeded" not in page.locator(".leaderboard").text_content()
+            cleared = page.locator(".jobs tr", has_text="trials_2")
+            expect(cleared).to_have_text([re.compile("Clearedno job since its last try")] * 2)
         pruned = "3 | Trial 2 | 3 | _ | 3 | Pruned"
         going = rf"2 | Trial 0 | 0\.12345 | _ | {x} | Running | step 8"
         expect_board(page, "1 | Trial 1 | 2 | 2 | 2 | Succeeded", going, pruned, diverged)
@@ -285,7 +287,7 @@ def test_200_trials_are_all_accounted_for(world):
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
-def test_llamafactory_trials_are_halved_and_the_best_is_exported(world, tiny_llama):
+def test_llamafactory_trials_are_halved_and_the_best_is_exported(world, browser, tiny_llama):
     bin_dir_for(LLAMAFACTORY_IMAGE)
     copytree(tiny_llama, world.volume / "model")
     run = world.airflow.trigger("engine")
@@ -314,4 +316,12 @@ def test_llamafactory_trials_are_halved_and_the_best_is_exported(world, tiny_lla
     exported = world.volume / run.result("sweep.export")["outputs"]["path"]
     assert (exported / "model.safetensors").exists()
     assert list(exported.parent.glob("[!.]*")) == [exported]
-    print(*(row for row in saved_rows(world, run)), evaluation, sep="\n")
+
+    # The same sweep again trains nothing, says so, and keeps its curves.
+    again = world.airflow.trigger("engine")
+    assert ends(again) == "success", again.log("sweep.leaderboard")
+    expect(run_page(browser, again).locator(".leaderboard .pill", has_text="Reused")).to_have_count(6)
+    assert len(drawn := curves(browser, run)) == 6
+    assert curves(browser, again) == drawn
+    page = run_page(browser, again, task_id="sweep.trials_2", map_index=0)
+    expect(page.locator(".reused")).to_contain_text(f"The run {run.id} trained it")
