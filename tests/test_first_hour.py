@@ -137,7 +137,6 @@ def queue_of(run, task):
 @pytest.mark.cluster
 @pytest.mark.training
 @pytest.mark.timeout(2400)
-@pytest.mark.soak
 def test_the_page_leads_from_a_bare_namespace_to_the_readmes_model(sandbox, tmp_path):
     with closing(Reader(sandbox, tmp_path)) as reader:
         runtime = tmp_path / "docker/runtime.yaml"

@@ -116,7 +116,7 @@ def test_it_serves_the_shipped_dags_on_loopback_with_the_login_that_it_prints(tm
     assert not psutil.wait_procs(family, timeout=60)[1]
 
 
-@pytest.mark.soak
+@pytest.mark.cluster
 @pytest.mark.timeout(1500)
 def test_a_dag_of_ones_own_is_listed_and_its_job_is_stopped_with_the_ui(tmp_path):
     def listed():

@@ -86,7 +86,6 @@ def gate(site):
     (site.gates / "open").unlink(missing_ok=True)
 
 
-@pytest.mark.soak
 def test_tries_with_no_job_cleared_marked_and_with_a_log_cut_short(site, browser, gate):
     run = site.airflow.trigger("interrupted")
     run.reaches("failed")
