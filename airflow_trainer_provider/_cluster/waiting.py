@@ -5,7 +5,6 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from airflow_trainer_provider._cluster.api import (
     HIDDEN,
@@ -27,23 +26,23 @@ from airflow_trainer_provider._cluster.prerequisites import FILES_DELETED, lacks
 from airflow_trainer_provider._cluster.recorder import Recorder
 from airflow_trainer_provider._cluster.retries import DENIED_PAUSE, pauses
 from airflow_trainer_provider._cluster.status_log import REMINDER_SECONDS, Log, Spectator, StatusLog
-from airflow_trainer_provider._cluster.stopping import claimed_by, delete_job
-from airflow_trainer_provider._cluster.supervision import LAST_WORDS_SECONDS, Supervisor
+from airflow_trainer_provider._cluster.stopping import claimed_by
+from airflow_trainer_provider._cluster.supervision import Supervisor
+from airflow_trainer_provider._cluster.teardown import Teardown
 from airflow_trainer_provider._cluster.wait_types import Assignment, Outcome
 from airflow_trainer_provider._lifecycle.job_history import JobHistory
-from airflow_trainer_provider._lifecycle.pods import current, holds_resources
-from airflow_trainer_provider._lifecycle.policy import GiveUp, Judgement, Wait
+from airflow_trainer_provider._lifecycle.pods import current
+from airflow_trainer_provider._lifecycle.policy import Judgement, Wait
 from airflow_trainer_provider._lifecycle.recovery import Restart, remedy
 from airflow_trainer_provider._lifecycle.snapshot import Snapshot
 from airflow_trainer_provider._lifecycle.state import PASSING, Phase, Reason
-from airflow_trainer_provider._objects import QUEUE_LABEL, Object, dig
+from airflow_trainer_provider._objects import QUEUE_LABEL, Object
 
 _SETTLE_SECONDS = 5.0  # A job that sits before running for this long may have events that say why.
 _EVENTS_SECONDS = 60.0
 _REREAD_SECONDS = 15.0  # While the watches cannot be relied on.
 _LAG_SECONDS = 1.0  # For them to show what we have just done.
 _ADMISSION_SECONDS = 2.0  # Kueue has admitted a job by then, if it has room for it.
-_STRAGGLER_SECONDS = 60.0
 _FAULTS_KEPT, _FAULT_LENGTH = 10, 400  # They go into an annotation.
 _DENIED_SECONDS = 600.0  # A restarting API server denies everything, but only for a moment.
 
@@ -346,41 +345,11 @@ class Waiter:
             self._observer.see_through(self._save(now=True))
         else:
             await self._save(now=True)
-        if self._claim and snapshot and await self._must_go(judgement, snapshot):
-            return await self._stop(outcome, snapshot, at_once=hangs or isinstance(cure, Restart))
+        if self._claim and snapshot:
+            teardown = Teardown(self._api, self._ref, self._claim, self._supervisor, self._status_log)
+            if await teardown.is_due(judgement, snapshot):
+                return await teardown.stop(outcome, snapshot, at_once=hangs or isinstance(cure, Restart))
         return outcome
-
-    async def _stop(self, outcome: Outcome, snapshot: Snapshot, *, at_once: bool) -> Outcome:
-        assert self._claim
-        try:
-            if not await delete_job(self._api, self._ref, partial(claimed_by, attempt=self._claim.attempt)):
-                return outcome
-        except (ForbiddenError, RejectedError) as error:
-            self._status_log.waiting(leak := f"{self._ref} could not be stopped: {error}", blocked=True)
-            return replace(outcome, error=outcome.error and f"{outcome.error}\n{leak}")
-        self._status_log.waiting(f"Deleted {self._ref} to free what it holds.")
-        if at_once:
-            await self._supervisor.evict(snapshot)
-        if outcome.reason == Reason.STALLED:
-            await asyncio.sleep(LAST_WORDS_SECONDS)  # Their stacks are still being relayed.
-        return outcome
-
-    async def _must_go(self, judgement: Judgement, snapshot: Snapshot | None) -> bool:
-        """A job that we give up on goes. So does a finished one whose pods run on, as they hold accelerators."""
-        if isinstance(judgement.decision, GiveUp):
-            return True
-        if self._claim and self._claim.outlives_task and judgement.state.phase is Phase.SUCCEEDED:
-            return False
-        # No controller stops the pods of a job that it does not know to have ended.
-        patience = _STRAGGLER_SECONDS if snapshot and snapshot.kind.ending(snapshot.job) else 0.0
-        give_up_at = time.monotonic() + patience
-        while snapshot and any(map(_runs_on, snapshot.pods)):
-            if time.monotonic() >= give_up_at:
-                return True
-            self._status_log.waiting(f"Waiting for the remaining pods of {self._ref} to be stopped.")
-            await asyncio.sleep(1)
-            snapshot = await read_snapshot(self._api, self._ref)
-        return False
 
 
 def _plainly_succeeded(judgement: Judgement, snapshot: Snapshot | None) -> bool:
@@ -397,7 +366,3 @@ def _seconds_to_pass(judgement: Judgement) -> float:
     if isinstance(decision, Wait) and state.reason in PASSING:
         return max(0.0, (history.blocked_since or 0) + _SETTLE_SECONDS - now)
     return 0.0
-
-
-def _runs_on(pod: Object) -> bool:
-    return holds_resources(pod) and not dig(pod, "metadata", "deletionTimestamp")

@@ -112,7 +112,7 @@ def rank_one_fails(rank):
     ids=lambda manifest: manifest["kind"],
 )
 async def test_the_rank_that_failed_is_named_and_the_others_are_stopped(task, manifest, monkeypatch):
-    monkeypatch.setattr("airflow_trainer_provider._cluster.waiting._STRAGGLER_SECONDS", 1)
+    monkeypatch.setattr("airflow_trainer_provider._cluster.teardown._STRAGGLER_SECONDS", 1)
 
     outcome = await task.wait(await task.submit(manifest))
 
